@@ -1,0 +1,52 @@
+"""Checks on single settings, with messages that name the setting and what it takes."""
+
+import difflib
+from collections.abc import Iterable
+from numbers import Integral, Real
+from typing import Any
+
+
+class ConvergenceWarning(UserWarning):
+    """Part of a result failed its checks, and is included all the same."""
+
+
+def whole_number(name: str, value: Any, least: int) -> int:
+    if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < least:
+        raise ValueError(f"{name} must be an integer of at least {least}, not {value!r}.")
+    return int(value)
+
+
+def probability(name: str, value: Any) -> float:
+    if not isinstance(value, Real) or not 0 < float(value) < 1:
+        raise ValueError(f"{name} must lie between 0 and 1, such as 0.9, not {value!r}.")
+    return float(value)
+
+
+def one_of(name: str, value: Any, choices: Iterable[str]) -> str:
+    options = list(choices)
+    if not isinstance(value, str) or value not in options:
+        raise ValueError(f"{name} cannot be {value!r}. {suggest(str(value), options)}")
+    return value
+
+
+def names_among(name: str, value: Any, choices: Iterable[str]) -> tuple[str, ...]:
+    """One name or several, each among the choices."""
+    options = list(choices)
+    names = value if isinstance(value, Iterable) and not isinstance(value, str) else [value]
+    return tuple(one_of(name, each, options) for each in names)
+
+
+def suggest(word: str, choices: Iterable[str]) -> str:
+    """A sentence that points from a mistyped word to the choices."""
+    options = list(choices)
+    if not options:
+        return "There is nothing to choose from."
+    close = difflib.get_close_matches(word, options, n=1)
+    return f"Did you mean {close[0]!r}?" if close else f"Choose from {listing(options, 20)}."
+
+
+def listing(items: Iterable[Any], most: int = 8) -> str:
+    """The first few items, quoted if they are text."""
+    shown = [repr(item) if isinstance(item, str) else str(item) for item in items]
+    rest = f" and {len(shown) - most} more" if len(shown) > most else ""
+    return ", ".join(shown[:most]) + rest

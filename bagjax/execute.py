@@ -1,0 +1,138 @@
+"""Solve a weighted posterior for many count vectors, in chunks, on every core or device."""
+
+import math
+import queue
+import threading
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor, as_completed
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+import jax
+import numpy as np
+from threadpoolctl import threadpool_limits
+from tqdm.auto import tqdm
+
+from bagjax import runtime
+
+#: Nested dictionaries of arrays, each with a leading axis over replicates.
+Solutions = dict[str, Any]
+
+
+class Cancelled(Exception):
+    """Raised inside a chunk to abandon it, once the run has been interrupted or has failed."""
+
+
+@dataclass(frozen=True)
+class Chunk:
+    """Some replicates, and where to solve them."""
+
+    indices: Sequence[int]
+    counts: Callable[[int], np.ndarray]
+    device: Any
+    cancelled: threading.Event
+
+    def stop_if_cancelled(self) -> None:
+        if self.cancelled.is_set():
+            raise Cancelled
+
+
+class WeightedPosterior(Protocol):
+    """All that the executor knows of a kind of posterior."""
+
+    def capacity(self, device: Any) -> int:
+        """How many replicates one chunk may hold on this device."""
+
+    def solve(self, chunk: Chunk) -> Solutions:
+        """Solve each replicate. Its answer must not depend on the others in the chunk."""
+
+
+def run(
+    posterior: WeightedPosterior,
+    counts: Callable[[int], np.ndarray],
+    indices: Sequence[int],
+    progress: str | None = None,
+) -> Solutions:
+    """The solutions for `indices`, in order. `progress` labels a progress bar."""
+    workers = _workers()
+    idle: queue.SimpleQueue[Any] = queue.SimpleQueue()
+    for device in workers:
+        idle.put(device)
+    cancelled = threading.Event()
+    solutions: Solutions = {}
+    storing = threading.Lock()
+
+    def work(part: slice) -> int:
+        device = idle.get()
+        try:
+            solved = posterior.solve(Chunk(indices[part], counts, device, cancelled))
+        finally:
+            idle.put(device)
+        with storing:
+            if not solutions:
+                solutions.update(jax.tree.map(lambda a: _room_for(len(indices), a), solved))
+        jax.tree.map(lambda whole, piece: whole.__setitem__(part, piece), solutions, solved)
+        return part.stop - part.start
+
+    parts = _parts(len(indices), posterior.capacity(workers[0]), workers)
+    with (
+        # The workers fill the cores already, and BLAS's own threads would spin against them.
+        threadpool_limits(1, user_api="blas"),
+        tqdm(total=len(indices), desc=progress, unit="fit", disable=progress is None) as bar,
+        ThreadPoolExecutor(len(workers), "bagjax") as pool,
+    ):
+        try:
+            for future in as_completed([pool.submit(work, part) for part in parts]):
+                bar.update(future.result())
+        except BaseException:
+            cancelled.set()
+            pool.shutdown(cancel_futures=True)
+            raise
+    return solutions
+
+
+def across_cores(function: Callable[..., Any], *arguments: Any, values: int) -> Any:
+    """Apply NumPy code to slices of the leading axis, so that it keeps up with a GPU.
+
+    `values` is the size of the job. Small ones run as they are.
+    """
+    length = len(jax.tree.leaves(arguments)[0])
+    pieces = min(length // 8, values // 2**16)
+    if pieces < 2:
+        return function(*arguments)
+    edges = np.linspace(0, length, pieces + 1).astype(int)
+
+    def piece(start: int, stop: int) -> Any:
+        return function(*jax.tree.map(lambda a: a[start:stop], arguments))
+
+    with ThreadPoolExecutor(runtime.num_cores()) as pool:
+        results = list(pool.map(piece, edges[:-1], edges[1:]))
+    return jax.tree.map(lambda *arrays: np.concatenate(arrays), *results)
+
+
+def _workers() -> list[Any]:
+    """A device for each thread. Compiled code releases the GIL, so threads fill the cores."""
+    devices = runtime.devices()
+    if devices[0].platform != "cpu":
+        return devices
+    return [devices[i % len(devices)] for i in range(max(len(devices), runtime.num_cores()))]
+
+
+def _parts(total: int, capacity: int, workers: Sequence[Any]) -> list[slice]:
+    """Chunks that share the work evenly.
+
+    On a CPU they shrink towards the end, so that no core waits long for the last one. A GPU takes
+    as long for a narrow chunk as for a wide one.
+    """
+    even = math.ceil(total / (len(workers) * math.ceil(total / (capacity * len(workers)))))
+    parts, start = [], 0
+    while start < total:
+        shrinking = min(capacity, math.ceil((total - start) / (2 * len(workers))))
+        size = shrinking if workers[0].platform == "cpu" else even
+        parts.append(slice(start, min(start + size, total)))
+        start += size
+    return parts
+
+
+def _room_for(total: int, example: np.ndarray) -> np.ndarray:
+    return np.empty((total, *example.shape[1:]), example.dtype)

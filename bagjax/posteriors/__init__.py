@@ -1,0 +1,1 @@
+"""The kinds of weighted posterior. Each meets `execute.WeightedPosterior`."""

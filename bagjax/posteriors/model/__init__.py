@@ -1,0 +1,1 @@
+"""From an unmodified NumPyro model to a density that takes bootstrap counts."""

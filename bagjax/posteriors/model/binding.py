@@ -1,0 +1,190 @@
+"""A model bound to its data, so that it can be run on any selection of the rows."""
+
+import hashlib
+import math
+import uuid
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from numpyro import handlers
+from numpyro.distributions import MaskedDistribution, biject_to
+from numpyro.infer.util import compute_log_probs
+
+from bagjax import runtime
+from bagjax.posteriors.model.inputs import PANDAS, Inputs
+from bagjax.posteriors.model.sites import Sites, Unsupported, find_sites
+
+Arrays = dict[str, Any]
+
+
+class Terms(NamedTuple):
+    """Everything that the model computes at one point, by site."""
+
+    log_probs: Arrays
+    values: Arrays  #: Of latent and deterministic sites.
+    unmasked: Arrays  #: Of observed sites, shaped like their log-probabilities.
+
+
+@dataclass(frozen=True, eq=False)
+class Binding:
+    """The model's arguments, split into those that compiled code takes and those built into it."""
+
+    model: Callable[..., Any]
+    traced: Arrays
+    constant: dict[str, Any]
+    sites: Sites = field(init=False)
+    _evaluators: list[tuple[str, Any]] = field(init=False, default_factory=list)
+
+    def __post_init__(self) -> None:
+        with runtime.TRACING, runtime.precision():
+            object.__setattr__(self, "sites", find_sites(self.run, self.traced))
+
+    def run(self, arrays: Arrays) -> None:
+        self.model(**self.constant, **arrays)
+
+    def select(self, axes: dict[str, int], rows: np.ndarray, sizes: tuple[str, ...]) -> "Binding":
+        """The model on the data's physically selected rows. `sizes` are arguments that hold N."""
+        constant = take_rows(self.constant, axes, rows) | dict.fromkeys(sizes, len(rows))
+        return Binding(self.model, take_rows(self.traced, axes, rows), constant)
+
+    def terms(self, point: Arrays, arrays: Arrays | None = None) -> Terms:
+        """Evaluate the model at unconstrained values, on its own arrays or others of their shape."""
+        with runtime.precision():
+            return jax.device_get(self._evaluator()[1](point, arrays or self.traced))
+
+    @property
+    def fingerprint(self) -> Hashable:
+        """Equal for two bindings only if they compute the same thing.
+
+        The function's identity would not do: a global that it reads may have changed.
+        """
+        return self._evaluator()[0]
+
+    def constrained(self, point: Arrays) -> Callable[[Arrays], Any]:
+        """The model with its latent sites set from unconstrained values."""
+
+        def value(site: dict[str, Any]) -> Any:
+            if site["type"] == "sample" and site["name"] in point:
+                return biject_to(site["fn"].support)(point[site["name"]])
+            return None
+
+        return handlers.substitute(handlers.seed(self.run, 0), substitute_fn=value)
+
+    def _evaluator(self) -> tuple[str, Any]:
+        if not self._evaluators:
+            point = {name: np.zeros(site.shape) for name, site in self.sites.latent.items()}
+            device = runtime.host_cpu()
+            with runtime.TRACING, runtime.precision(), jax.default_device(device):
+                lowered = jax.jit(self._terms, keep_unused=True).lower(point, self.traced)
+                text = lowered.as_text() + repr((self.sites.reported, list(self.traced)))
+                # A callback's code is not in the text, so such a program is never shared.
+                digest = hashlib.sha256(text.encode()).hexdigest()
+                key = uuid.uuid4().hex if "callback" in text else digest
+                program = runtime.compiled(key, lambda: lowered, device, quick=True)
+            self._evaluators.append((key, program))
+        return self._evaluators[0]
+
+    def _terms(self, point: Arrays, arrays: Arrays) -> Terms:
+        log_probs, trace = compute_log_probs(self.constrained(point), (arrays,), {}, {}, False)
+        values = {name: jnp.asarray(trace[name]["value"]) for name in self.sites.reported}
+        unmasked = {
+            name: jnp.broadcast_to(_mask(trace[name]["fn"]), site.shape)
+            for name, site in self.sites.observed.items()
+        }
+        return Terms(log_probs, values, unmasked)
+
+
+def take_rows(data: dict[str, Any], axes: dict[str, int], rows: Any) -> dict[str, Any]:
+    def take(value: Any, axis: int) -> Any:
+        if isinstance(value, PANDAS):
+            return value.iloc[rows].reset_index(drop=True)
+        return (np.asarray(value) if isinstance(value, list | tuple) else value).take(rows, axis)
+
+    return {k: take(v, axes[k]) if k in axes else v for k, v in data.items()}
+
+
+def bind(model: Callable[..., Any], inputs: Inputs) -> list[Binding]:
+    """The ways to call the model that work, fastest first.
+
+    Arrays are traced if the model allows it. A model that needs their values, as
+    `len(np.unique(group))` does, gets them as constants. With pandas data there may be a second
+    way, on the objects as given, which says what the model means by them.
+    """
+    others = {name: value for name, value in inputs.given.items() if name not in inputs.arrays}
+    errors: list[Exception] = []
+
+    def attempt(traced: Arrays, constant: dict[str, Any]) -> list[Binding]:
+        try:
+            return [Binding(model, traced, constant)]
+        except Unsupported:
+            raise
+        except Exception as error:
+            errors.append(error)
+            return []
+
+    found = attempt(inputs.arrays, others) or attempt({}, others | inputs.arrays)
+    if not found or any(isinstance(value, PANDAS) for value in inputs.given.values()):
+        found += attempt({}, inputs.given)
+    if found:
+        return found
+    lengths = {shape[0] for shape in inputs.shapes.values()}
+    remedy = "Every entry that holds rows needs the same length. " if len(lengths) > 1 else ""
+    raise ValueError(
+        f"The model fails on these data, whose shapes are: {inputs.describe() or 'none'}. {remedy}"
+        f"Its error was {type(errors[1]).__name__}: {errors[1]}"
+    ) from errors[1]
+
+
+def finite_points(binding: Binding, rng: np.random.Generator, radii: list[float]) -> list[Arrays]:
+    """Random unconstrained points with a finite density, one of about each radius."""
+    points = []
+    for radius in radii:
+        for attempt in range(120):
+            # Later attempts look both nearer and farther, for supports that depend on parameters.
+            width = radius * math.exp(rng.uniform(-1, 1) * attempt / 20)
+            point = {
+                name: rng.uniform(-width, width, site.shape)
+                for name, site in binding.sites.latent.items()
+            }
+            log_probs = binding.terms(point).log_probs
+            if all(np.isfinite(value).all() for value in log_probs.values()):
+                points.append(point)
+                break
+        else:
+            if points:
+                points.append(points[-1])
+                continue
+            zero = {name: np.zeros_like(value) for name, value in point.items()}
+            raise _no_finite_point(binding.terms(zero).log_probs, log_probs)
+    return points
+
+
+def _no_finite_point(*attempts: Arrays) -> ValueError:
+    name, bad = next(
+        (name, ~np.isfinite(value))
+        for log_probs in attempts
+        for name, value in log_probs.items()
+        if not np.isfinite(value).all()
+    )
+    where = f" at index {np.argwhere(bad)[0].tolist()}" if bad.ndim else ""
+    return ValueError(
+        f"Site {name!r} has zero or undefined density{where}, and no parameter values were found "
+        "that give the model a finite one. Check that the data are finite and within the "
+        "distribution's support, and that its parameters are valid."
+    )
+
+
+def _mask(distribution: Any) -> Any:
+    mask = jnp.asarray(True)
+    shape = distribution.batch_shape
+    while distribution is not None:
+        if isinstance(distribution, MaskedDistribution):
+            inner = jnp.broadcast_to(distribution._mask, distribution.batch_shape)
+            events = len(distribution.batch_shape) - len(shape)
+            mask &= inner.any(tuple(range(-events, 0))) if events > 0 else inner
+        distribution = getattr(distribution, "base_dist", None)
+    return mask

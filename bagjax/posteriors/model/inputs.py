@@ -1,0 +1,118 @@
+"""The user's data: checked, and split into numeric arrays and everything else."""
+
+import inspect
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from bagjax.checks import listing, suggest
+
+PANDAS = (pd.DataFrame, pd.Series)
+
+
+@dataclass(frozen=True, eq=False)
+class Inputs:
+    """The model's keyword arguments."""
+
+    given: dict[str, Any]
+    arrays: dict[str, np.ndarray]  #: The entries that are numeric arrays, as NumPy.
+
+    @property
+    def shapes(self) -> dict[str, tuple[int, ...]]:
+        """The shape of each entry that could hold rows."""
+        tables = {k: v.shape for k, v in self.given.items() if isinstance(v, (*PANDAS, np.ndarray))}
+        shapes = tables | {name: array.shape for name, array in self.arrays.items()}
+        return {name: shape for name, shape in shapes.items() if shape}
+
+    def describe(self) -> str:
+        return ", ".join(f"{name} {shape}" for name, shape in self.shapes.items())
+
+
+def read_inputs(model: Callable[..., Any], data: Any) -> Inputs:
+    if not callable(model):
+        raise ValueError(f"model must be a NumPyro model function, not {type(model).__name__}.")
+    if isinstance(data, pd.DataFrame):
+        data = _columns_for(model, data)
+    if not isinstance(data, Mapping):
+        raise ValueError(
+            "data must be a dictionary of the model's arguments, such as {'X': X, 'y': y}, or a "
+            f"DataFrame with a column for each; it is a {type(data).__name__}."
+        )
+    _check_arguments(model, data)
+    arrays = {}
+    for name, value in data.items():
+        _refuse_gaps(name, value)
+        array = _as_numbers(value)
+        if array is not None:
+            arrays[name] = array
+    return Inputs(dict(data), arrays)
+
+
+def named_arguments(model: Callable[..., Any]) -> dict[str, inspect.Parameter] | None:
+    """The arguments that the model takes by name, or None if it takes any."""
+    parameters = inspect.signature(model).parameters
+    if any(p.kind is p.VAR_KEYWORD for p in parameters.values()):
+        return None
+    return {name: p for name, p in parameters.items() if p.kind is not p.VAR_POSITIONAL}
+
+
+def _columns_for(model: Callable[..., Any], table: pd.DataFrame) -> dict[str, Any]:
+    wanted = named_arguments(model)
+    for name, parameter in (wanted or {}).items():
+        if name not in table and parameter.default is parameter.empty:
+            raise ValueError(
+                f"The model takes {name!r}, but the table has no such column. "
+                + suggest(name, map(str, table.columns))
+            )
+    return {str(name): table[name] for name in table if wanted is None or name in wanted}
+
+
+def _check_arguments(model: Callable[..., Any], data: Mapping[str, Any]) -> None:
+    try:
+        inspect.signature(model).bind(**data)
+    except TypeError as error:
+        raise ValueError(
+            f"The model is called as model(**data), which fails: {error}. "
+            f"It takes {listing(inspect.signature(model).parameters, 20) or 'nothing'}; "
+            f"data has {listing(data, 20) or 'nothing'}."
+        ) from None
+
+
+def _refuse_gaps(name: str, value: Any) -> None:
+    """Refuse empty arrays and missing values, however deeply they are nested."""
+    if isinstance(value, pd.DataFrame) and value.size:
+        value = dict(value.items())
+    if isinstance(value, Mapping):
+        for key, entry in value.items():
+            _refuse_gaps(f"{name}[{key!r}]", entry)
+        return
+    array = _as_numbers(value) if isinstance(value, list | tuple) else value
+    if not (hasattr(array, "shape") or isinstance(array, float)):
+        return
+    if np.size(array) == 0:
+        raise ValueError(f"Data entry {name} is empty. Give it at least one row.")
+    missing = pd.isna(np.asarray(array)) | np.ma.getmask(array)
+    if missing.any():
+        where = f", first in row {np.argwhere(missing)[0][0]} (counting from 0)" if np.ndim(array) else ""
+        raise ValueError(
+            f"Data entry {name} has {missing.sum()} missing (NaN) value(s){where}. "
+            "Drop those rows from every entry, or fill them in."
+        )
+
+
+def _as_numbers(value: Any) -> np.ndarray | None:
+    if isinstance(value, pd.DataFrame) and all(map(pd.api.types.is_numeric_dtype, value.dtypes)):
+        # Columns of mixed types, such as booleans beside floats, would come out as objects.
+        value = value.to_numpy(float if value.dtypes.nunique() > 1 or value.to_numpy().dtype == object else None)
+    if not (hasattr(value, "__array__") or isinstance(value, list | tuple)):
+        return None
+    try:
+        array = np.asarray(value)
+    except (ValueError, TypeError):  # A ragged list, which is the model's to make sense of.
+        return None
+    if array.ndim == 0 or array.dtype.kind not in "biuf":
+        return None
+    return array.astype(float, copy=False) if array.dtype.kind == "f" else array

@@ -1,0 +1,156 @@
+"""What one abstract run of a model shows: its sites, their shapes, and what each depends on.
+
+Nothing here compiles or computes.
+"""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.extend.core import Literal
+from numpyro import handlers
+from numpyro.distributions import Unit, biject_to
+from numpyro.infer.util import compute_log_probs
+
+Shape = tuple[int, ...]
+
+
+class Unsupported(ValueError):
+    """The model runs, but bagjax cannot be sure to weight it rightly."""
+
+
+@dataclass(frozen=True)
+class Latent:
+    shape: Shape  #: Of its unconstrained value.
+    indexed_by: frozenset[str] | None = None  #: The data that pick out its entries, if any do.
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+
+@dataclass(frozen=True)
+class Observed:
+    shape: Shape  #: Of its log-probability.
+    value_shape: Shape  #: Of the observations, without event dimensions.
+    plates: dict[str, int]  #: The axis of each plate that it lies in.
+    is_factor: bool
+    reads: frozenset[str] = frozenset()  #: The data entries that it depends on.
+
+
+@dataclass(frozen=True)
+class Sites:
+    latent: dict[str, Latent]
+    observed: dict[str, Observed]
+    reported: dict[str, Shape]  #: Latent and deterministic sites, in the model's order.
+
+
+def find_sites(run: Callable[[dict[str, Any]], Any], arrays: dict[str, Any]) -> Sites:
+    """Trace `run(arrays)`, which calls the model."""
+    latent: dict[str, Latent] = {}
+    observed: dict[str, Observed] = {}
+    reported: dict[str, Shape] = {}
+    names: list[str] = []
+    made: dict[str, Any] = {}
+
+    def any_value(site: dict[str, Any]) -> Any:
+        if site["type"] != "sample" or site["is_observed"]:
+            return None
+        _refuse_unless_continuous(site)
+        transform = biject_to(site["fn"].support)
+        shape = site["fn"].shape(site["kwargs"].get("sample_shape") or ())
+        return transform(jnp.zeros(transform.inverse_shape(shape)))
+
+    def record(arrays: dict[str, Any]) -> list[Any]:
+        model = handlers.substitute(handlers.seed(run, 0), substitute_fn=any_value)
+        log_probs, trace = compute_log_probs(model, (arrays,), {}, {}, sum_log_prob=False)
+        for name, site in trace.items():
+            _refuse_subsampling(site)
+            if site["type"] == "sample" and site["is_observed"]:
+                observed[name] = _observed(site, jnp.shape(log_probs[name]))
+                made[name] = log_probs[name]
+            elif site["type"] == "sample":
+                reported[name] = jnp.shape(site["value"])
+                latent[name] = Latent(biject_to(site["fn"].support).inverse_shape(reported[name]))
+                made[name] = site["value"]
+            elif site["type"] == "deterministic" and not isinstance(site["value"], dict | tuple):
+                reported[name] = jnp.shape(site["value"])
+        names.extend(made)
+        return [made.pop(name) for name in names]
+
+    jaxpr = jax.make_jaxpr(record)(arrays).jaxpr
+    outputs = dict(zip(names, jaxpr.outvars, strict=True))
+    data = dict(zip(sorted(arrays), jaxpr.invars, strict=True))
+    reads, lookups = _follow(jaxpr, data, {name: outputs[name] for name in latent})
+    for name in observed:
+        observed[name] = replace(observed[name], reads=reads(outputs[name]))
+    for name, indices in lookups.items():
+        latent[name] = replace(latent[name], indexed_by=indices)
+    return Sites(latent, observed, reported)
+
+
+def _follow(
+    jaxpr: Any, data: dict[str, Any], latents: dict[str, Any]
+) -> tuple[Callable[[Any], frozenset[str]], dict[str, frozenset[str]]]:
+    """Which data each variable reads, and which data index into each latent site."""
+    sources: dict[Any, frozenset[tuple[str, str]]] = {
+        var: frozenset({("data", name)}) for name, var in data.items()
+    }
+    starts = {var: name for name, var in latents.items() if not isinstance(var, Literal)}
+
+    def of(var: Any, kind: str | None = None) -> Any:
+        found = frozenset() if isinstance(var, Literal) else sources.get(var, frozenset())
+        return found if kind is None else frozenset(name for k, name in found if k == kind)
+
+    lookups: dict[str, frozenset[str]] = {}
+    for equation in jaxpr.eqns:
+        if "gather" in equation.primitive.name or equation.params.get("name") == "_take":
+            table, index = equation.invars[:2]
+            for name in of(table, "latent"):
+                lookups[name] = lookups.get(name, frozenset()) | of(index, "data")
+        merged = frozenset().union(*map(of, equation.invars))
+        for var in equation.outvars:
+            sources[var] = frozenset({("latent", starts[var])}) if var in starts else merged
+    return lambda var: of(var, "data"), lookups
+
+
+def _observed(site: dict[str, Any], shape: Shape) -> Observed:
+    distribution = site["fn"]
+    value_shape = jnp.shape(site["value"])
+    plates = {
+        frame.name: len(shape) + frame.dim
+        for frame in site["cond_indep_stack"]
+        if frame.dim is not None and frame.size > 1 and -frame.dim <= len(shape)
+    }
+    innermost = distribution
+    while hasattr(innermost, "base_dist"):
+        innermost = innermost.base_dist
+    batch = value_shape[: len(value_shape) - len(distribution.event_shape)]
+    return Observed(shape, batch, plates, isinstance(innermost, Unit))
+
+
+def _refuse_unless_continuous(site: dict[str, Any]) -> None:
+    name = site["name"]
+    if name.endswith("_unobserved"):
+        raise Unsupported(
+            f"Site {name.removesuffix('_unobserved')!r} uses obs_mask, whose imputed values have "
+            "no proper posterior under NUTS. Drop the unobserved rows, or wrap the site in "
+            "numpyro.handlers.mask."
+        )
+    if site["fn"].support.is_discrete:
+        raise Unsupported(
+            f"Site {name!r} is discrete and not observed. If it is data, pass its values as obs=. "
+            "If it is latent, enumeration would apply the counts inside the sum over its states: "
+            "sum it out yourself, for example with MixtureSameFamily."
+        )
+
+
+def _refuse_subsampling(site: dict[str, Any]) -> None:
+    if site["type"] == "plate" and site["args"][1] not in (None, site["args"][0]):
+        raise Unsupported(
+            f"Plate {site['name']!r} has a subsample_size, but NUTS needs every row at every "
+            "step. Remove subsample_size."
+        )

@@ -1,0 +1,258 @@
+"""Find a way to apply counts that gives the model's density on the physically resampled data.
+
+Each way is tried numerically before it is trusted: the model is run on rearranged rows, and its
+terms are compared with those on the data as given.
+"""
+
+import enum
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import numpy as np
+
+from bagjax.checks import listing
+from bagjax.posteriors.model.binding import Arrays, Binding, Terms, bind, finite_points, take_rows
+from bagjax.posteriors.model.inputs import Inputs
+from bagjax.posteriors.model.rows import Choice, Rows, find_rows
+from bagjax.posteriors.model.sites import Unsupported
+
+
+class Method(enum.Enum):
+    GATHER = "counts weight the terms of the rows that were drawn"
+    IN_PLACE = "counts weight the terms of all rows"
+    REPEAT = "the model is run on the drawn rows, repeats included"
+
+
+@dataclass(frozen=True, eq=False)
+class Weighting:
+    binding: Binding
+    rows: Rows
+    units: np.ndarray  #: The rows that are not masked.
+    method: Method
+    axes: dict[str, int] = field(default_factory=dict)  #: Data entries that hold rows.
+    sizes: tuple[str, ...] | None = None  #: Arguments that hold N; None if N cannot change.
+    per_row: dict[str, int] = field(default_factory=dict)  #: Latent sites with an entry a row.
+    #: Sites whose entries belong to a replicate's own rows, and so cannot be compared across them.
+    moving: frozenset[str] = frozenset()
+
+
+def find_weighting(model: Callable[..., Any], inputs: Inputs, choice: Choice) -> Weighting:
+    *faster, meant = bind(model, inputs)
+    rows = find_rows(meant.sites, choice) if not faster else find_rows(faster[0].sites, choice)
+    trial = _Trial(faster[0] if faster else meant, rows, inputs)
+    if faster and not trial.means_the_same_as(meant):
+        trial = _Trial(meant, find_rows(meant.sites, choice), inputs)
+    weighting = trial.gather() or trial.repeat() or trial.in_place(choice.sites is not None)
+    _refuse_effect_for_each_row(weighting, inputs)
+    return weighting
+
+
+class _Trial:
+    """Experiments on one binding, at a few random parameter values."""
+
+    def __init__(self, binding: Binding, rows: Rows, inputs: Inputs) -> None:
+        self.binding, self.rows, self.inputs = binding, rows, inputs
+        self.rng = np.random.default_rng(0)
+        # Far from the origin a likelihood may saturate, and near it covariates hardly matter.
+        self.points = finite_points(binding, self.rng, [0.01, 0.3, 1.0])
+        self.whole = [binding.terms(point) for point in self.points]
+        self.units = self._unmasked_rows()
+        count = rows.count
+        self.axes = {k: s.index(count) for k, s in inputs.shapes.items() if count in s}
+        self.integers = tuple(
+            name
+            for name, value in inputs.given.items()
+            if np.ndim(value) == 0 and np.asarray(value).dtype.kind in "iu" and value == count
+        )
+        # So few rows that any statistic of the data changes, and a length that nothing else has.
+        taken = {length for shape in inputs.shapes.values() for length in shape}
+        taken |= {length for shape in binding.sites.reported.values() for length in shape}
+        self.few = next(length for length in range(5, len(taken) + 6) if length not in taken)
+        self.culprit = next(iter(rows.sites))
+
+    def means_the_same_as(self, other: Binding) -> bool:
+        """pandas and NumPy differ: `X.mean()` is by column in one and overall in the other."""
+        shapes = [{k: v.shape for k, v in b.sites.latent.items()} for b in (self.binding, other)]
+        return shapes[0] == shapes[1] and self._agrees(other.terms, np.arange(self.rows.count))
+
+    def gather(self) -> Weighting | None:
+        """Each row's term depends on that row alone, whatever other rows are there."""
+        for axes, sizes, smaller in self._resizings():
+            if self._resized_latents(smaller):
+                continue
+
+            def agrees(axes: dict[str, int] = axes, smaller: Binding = smaller) -> bool:
+                rows = self.rng.choice(self.units, self.few)
+                arrays = take_rows(self.binding.traced, axes, rows)
+                return self._agrees(lambda point: smaller.terms(point, arrays), rows)
+
+            if all(agrees() for _ in range(4)):
+                return Weighting(self.binding, self.rows, self.units, Method.GATHER, axes, sizes)
+        return None
+
+    def repeat(self) -> Weighting | None:
+        """The order of the rows does not matter, though they do not simply add up."""
+        if not (self.binding.traced and self.axes):
+            return None
+        resizing = next((r for r in self._resizings() if r[0] == self.axes), None)
+        if resizing:
+            options = [self._resized_latents(resizing[2])]
+        else:
+            few = self.rng.choice(self.rng.choice(self.units, self.few), self.rows.count)
+            if self._agrees(self._on(few), few):
+                return None  # Only the plate's size is fixed, and weights serve any M.
+            options = [{}, self._latents_as_long_as_rows()]
+        order = self.rng.permutation(self.rows.count)
+        for per_row in options:
+            reordered = self._on(order, per_row)
+            if self._agrees(reordered, order):
+                before, after = self.whole[-1].values, reordered(self.points[-1]).values
+                moving = frozenset(name for name in before if not _close(before[name], after[name]))
+                sizes = resizing[1] if resizing else None
+                found = Weighting(self.binding, self.rows, self.units, Method.REPEAT, self.axes)
+                return replace(found, sizes=sizes, per_row=per_row, moving=moving)
+        return None
+
+    def in_place(self, as_they_stand: bool) -> Weighting:
+        """Weight the terms where they are, for rows that cannot be moved."""
+        weighting = Weighting(self.binding, self.rows, self.units, Method.IN_PLACE, self.axes)
+        suspects = self._latents_as_long_as_rows()
+        if self.axes and self._rows_swap_freely():
+            return weighting
+        if suspects:
+            raise Unsupported(
+                f"Latent site {listing(suspects)} has an entry for each of the {self.rows.count} "
+                "rows, so each copy of a row needs its own, but the rows cannot be rearranged. "
+                "Pass every array with rows in data, and take sizes from their shapes. If the "
+                "entries depend on each other, as in a state-space model, integrate them out."
+            )
+        if as_they_stand or self._terms_are_local():
+            return weighting
+        raise Unsupported(
+            f"The terms of site {self.culprit!r} cannot be matched one to one with rows of the "
+            f"data ({self.inputs.describe()}), so counts would not give the resampled data's "
+            "posterior. Compute lags, subsets, statistics and numbers of groups before the "
+            "model, and pass them in data; or weight the terms as they stand with "
+            f"sites={list(self.rows.sites)}."
+        )
+
+    def _rows_swap_freely(self) -> bool:
+        for _ in range(3):
+            # One row gives way to a copy of another. A model that counts its groups would change
+            # shape if that lost one, and then another pair is tried.
+            rows = self.rng.permutation(self.rows.count)
+            rows[0] = rows[1]
+            if self._agrees(self._on(rows), rows):
+                return True
+        return False
+
+    def _terms_are_local(self) -> bool:
+        """Changing some rows leaves the others' terms alone, as with a trend in the row number."""
+        if not self.axes:
+            return not self.inputs.shapes
+        kept = self.rng.permutation(self.rows.count)[: self.rows.count // 2]
+        rows = self.rng.integers(self.rows.count, size=self.rows.count)
+        rows[kept] = kept
+        return self._agrees(self._on(rows), rows, only=kept)
+
+    def _resizings(self) -> Iterator[tuple[dict[str, int], tuple[str, ...], Binding]]:
+        """Ways to run the model on a few rows. An array may have length N by coincidence."""
+        if not (self.binding.traced and self.axes):
+            return
+        read = set().union(*(self.binding.sites.observed[name].reads for name in self.rows.sites))
+        narrow = {name: axis for name, axis in self.axes.items() if name in read}
+        for axes in [narrow, self.axes][narrow == self.axes :]:
+            if not axes.keys() <= self.binding.traced.keys():
+                continue
+            for sizes in dict.fromkeys([(), *((name,) for name in self.integers), self.integers]):
+                try:
+                    smaller = self.binding.select(axes, np.resize(self.units, self.few), sizes)
+                    observed = smaller.sites.observed
+                    if all(observed[n].shape[a] == self.few for n, a in self.rows.sites.items()):
+                        yield axes, sizes, smaller
+                except Exception:  # The model has N built in, and may say so with any error.
+                    continue
+
+    def _resized_latents(self, smaller: Binding) -> dict[str, int]:
+        return {
+            name: int(np.argmax(np.not_equal(site.shape, smaller.sites.latent[name].shape)))
+            for name, site in self.binding.sites.latent.items()
+            if site.shape != smaller.sites.latent[name].shape
+        }
+
+    def _latents_as_long_as_rows(self) -> dict[str, int]:
+        return {
+            name: site.shape.index(self.rows.count)
+            for name, site in self.binding.sites.latent.items()
+            if self.rows.count in site.shape
+        }
+
+    def _on(self, rows: np.ndarray, per_row: dict[str, int] | None = None) -> Callable[..., Any]:
+        """The model on N selected rows, with the latents in `per_row` following their rows."""
+        if self.binding.traced and self.axes.keys() <= self.binding.traced.keys():
+            arrays = take_rows(self.binding.traced, self.axes, rows)
+            return lambda point: self.binding.terms(take_rows(point, per_row or {}, rows), arrays)
+        selected = self.binding.select(self.axes, rows, ())
+        return lambda point: None if self._resized_latents(selected) else selected.terms(point)
+
+    def _agrees(
+        self, terms_at: Callable[[Arrays], Terms | None], rows: np.ndarray, only: Any = None
+    ) -> bool:
+        """Whether the model on selected rows gives just the terms of those rows."""
+        for point, whole in zip(self.points, self.whole, strict=True):
+            part = terms_at(point)
+            if part is None:
+                return False
+            for name, expected in whole.log_probs.items():
+                found = part.log_probs[name]
+                if name in self.rows.sites:
+                    axis = self.rows.sites[name]
+                    expected = expected.take(rows, axis)
+                    if only is not None:
+                        expected, found = expected.take(only, axis), found.take(only, axis)
+                else:
+                    expected, found = expected.sum(), found.sum()
+                if not _close(expected, found):
+                    self.culprit = name
+                    return False
+            if only is None and not all(
+                self._follows(value, part.values[name], rows)
+                for name, value in whole.values.items()
+            ):
+                return False
+        return True
+
+    def _follows(self, whole: np.ndarray, part: np.ndarray, rows: np.ndarray) -> bool:
+        """Whether a site's value is unchanged, or has an entry for each row that moves with it."""
+        axes = [axis for axis, length in enumerate(whole.shape) if length == self.rows.count]
+        return _close(whole, part) or any(_close(whole.take(rows, a), part) for a in axes)
+
+    def _unmasked_rows(self) -> np.ndarray:
+        unmasked = np.zeros(self.rows.count, bool)
+        for terms in self.whole:
+            for name, axis in self.rows.sites.items():
+                by_row = np.moveaxis(terms.unmasked[name], axis, 0)
+                unmasked |= by_row.reshape(self.rows.count, -1).any(axis=1)
+        if unmasked.sum() < 2:
+            raise Unsupported(
+                f"Site {listing(self.rows.sites)} has fewer than two rows that are not masked, "
+                "so there is nothing to resample. Check the mask."
+            )
+        return np.flatnonzero(unmasked)
+
+
+def _close(expected: np.ndarray, found: np.ndarray) -> bool:
+    return expected.shape == found.shape and np.allclose(expected, found, 1e-9, 1e-11, True)
+
+
+def _refuse_effect_for_each_row(weighting: Weighting, inputs: Inputs) -> None:
+    for name, site in weighting.binding.sites.latent.items():
+        for index in sorted((site.indexed_by or set()) & weighting.axes.keys()):
+            labels = inputs.arrays[index]
+            if labels.ndim == 1 and len(np.unique(labels)) == len(labels):
+                raise Unsupported(
+                    f"Latent site {name!r} has an entry for each row, picked out by {index!r}, and "
+                    f"copies of a row would share it. Drop {index!r} and give {name!r} the rows' "
+                    "own length and order."
+                )

@@ -1,0 +1,1 @@
+"""Weighted posteriors as NUTS draws."""

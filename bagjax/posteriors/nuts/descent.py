@@ -1,0 +1,66 @@
+"""Optax's L-BFGS, to carry a chain towards its mode before it samples."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import optax
+from jax import lax
+from numpyro.infer.hmc_util import IntegratorState
+
+
+class Descent(NamedTuple):
+    """Stop after `limit` gradients, or `patience` steps running that each gain under `gain` nats."""
+
+    limit: Any
+    gain: Any
+    patience: Any
+
+
+STAY = Descent(0, 0.0, 1)
+
+
+class _Search(NamedTuple):
+    best: IntegratorState
+    optimiser: Any
+    update: jax.Array
+    count: Any
+    slow_steps: Any
+
+
+def descend(
+    potential: Callable[[jax.Array], jax.Array], z: jax.Array, descent: Descent
+) -> tuple[IntegratorState, jax.Array]:
+    """The best state found and the gradients spent; with a limit of 0, the state at `z`.
+
+    It backtracks by hand because Optax's line searches would compile the model twice more.
+    """
+    lbfgs = optax.scale_by_lbfgs(memory_size=8)
+
+    def unfinished(search: _Search) -> jax.Array:
+        return (search.count <= descent.limit) & (search.slow_steps < descent.patience)
+
+    def attempt(search: _Search) -> _Search:
+        trial = optax.apply_updates(search.best.z, search.update)
+        value, gradient = jax.value_and_grad(potential)(trial)
+        gain = search.best.potential_energy - value
+
+        def accept() -> _Search:
+            direction, optimiser = lbfgs.update(gradient, search.optimiser, trial)
+            # Where the potential curves downwards, the quasi-Newton direction points uphill.
+            update = -direction * jnp.sign(jnp.dot(direction, gradient))
+            slow_steps = jnp.where(gain < descent.gain, search.slow_steps + 1, 0)
+            best = IntegratorState(trial, None, value, gradient)
+            return _Search(best, optimiser, update, search.count + 1, slow_steps)
+
+        def backtrack() -> _Search:
+            return search._replace(update=search.update / 4, count=search.count + 1)
+
+        better = (gain >= 0) & jnp.isfinite(value + gradient.sum())
+        return lax.cond(better | (search.count == 0), accept, backtrack)
+
+    unknown = IntegratorState(z, None, jnp.full((), jnp.inf, z.dtype), z)
+    start = _Search(unknown, lbfgs.init(z), jnp.zeros_like(z), 0, 0)
+    found = lax.while_loop(unfinished, attempt, start)
+    return found.best, found.count

@@ -1,0 +1,118 @@
+"""Fit the standard posterior once, and start every replicate from what it learnt."""
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from bagjax import execute
+from bagjax.diagnose import mixing
+from bagjax.posteriors.model.binding import finite_points
+from bagjax.posteriors.model.density import Density, Selection
+from bagjax.posteriors.nuts.chains import State, pick, put
+from bagjax.posteriors.nuts.metric import Metric, refit_to_draws
+from bagjax.posteriors.nuts.posterior import NutsPosterior, Programs
+from bagjax.posteriors.nuts.sampling import default_draws
+from bagjax.posteriors.nuts.warmup import ROUGH_STEP, full_warmup, short_warmup
+from bagjax.resample import random_stream
+
+_MOST_R_HAT = 1.05
+
+
+@dataclass(frozen=True, eq=False)
+class StandardFit:
+    posterior: NutsPosterior
+    solutions: execute.Solutions
+
+    def replicates(self, density: Density, reported: tuple[str, ...]) -> NutsPosterior:
+        """The weighted posterior whose chains begin at this fit's draws, with its tuning."""
+        settings = self.posterior.programs.settings
+        states, draws = self.solutions["state"], self.solutions["unconstrained"]
+        # A chain that failed its checks is a poor guide, unless all did.
+        failed = np.any(list(self.solutions["faults"].values()), axis=0)
+        guides = np.flatnonzero(~failed | failed.all())
+        step = float(np.median(states.step[guides]))
+        if step < ROUGH_STEP:
+            pooled = draws[guides].reshape(1, -1, draws.shape[-1])
+            states = pick(states, np.arange(len(draws)))
+            put(states.metric, slice(None), refit_to_draws(pick(states.metric, guides[:1]), pooled))
+
+        def start(index: int, selection: Selection) -> State:
+            turn, chain = divmod(index, len(guides))
+            state = pick(states, guides[chain])
+            # A large odd stride takes draws that are far apart in the chain.
+            position = draws[guides[chain], turn * 101 % draws.shape[1]]
+            if not density.weighting.per_row:
+                return state._replace(position=position)
+            origins = density.origins(self.posterior.density, selection)
+            local = origins[density.num_globals :] - density.num_globals
+            shell = Metric.identity(1, density.dimension, density.num_globals)
+            coupling = None if shell.coupling is None else shell.coupling[0]
+            if coupling is not None and state.metric.coupling is not None:
+                coupling = state.metric.coupling[local]
+            metric = Metric(state.metric.dense, state.metric.scale[local], coupling)
+            return state._replace(position=position[origins], metric=metric)
+
+        return replace(
+            self.posterior,
+            density=density,
+            purpose="replicate",
+            num_draws=settings.num_draws or default_draws(density.dimension, settings.target_ess),
+            reported=reported,
+            start=start,
+            warm_up=lambda chains: short_warmup(chains, settings.target_accept, step),
+            keep_state=False,
+        )
+
+
+def fit_standard(
+    programs: Programs, density: Density, reported: tuple[str, ...], seed: int, progress: str | None
+) -> StandardFit:
+    settings = programs.settings
+    rng = np.random.Generator(random_stream(seed, "start", 0))
+    points = finite_points(density.binding, rng, [1.0] * settings.num_chains)
+    fresh = State(
+        np.stack([density.flatten(point) for point in points]),
+        Metric.identity(settings.num_chains, density.dimension, density.num_globals),
+        np.full(settings.num_chains, 0.1),
+        np.full(settings.num_chains, np.inf),
+    )
+    posterior = NutsPosterior(
+        programs,
+        density,
+        seed,
+        "standard",
+        max(settings.num_standard_draws, default_draws(density.dimension, settings.target_ess)),
+        reported,
+        start=lambda chain, _: pick(fresh, chain),
+        warm_up=lambda chains: full_warmup(chains, settings.target_accept),
+        keep_state=True,
+    )
+    ones = np.ones(len(density.weighting.units), np.int32)
+
+    def run(posterior: NutsPosterior) -> execute.Solutions:
+        return execute.run(posterior, lambda _: ones, range(settings.num_chains), progress)
+
+    solutions = run(posterior)
+    if _disagree(solutions):
+        solutions = run(_second_try(posterior, solutions["state"]))
+    solutions["faults"]["chains disagree"] = np.full(settings.num_chains, _disagree(solutions))
+    return StandardFit(posterior, solutions)
+
+
+def _disagree(solutions: execute.Solutions) -> bool:
+    return bool(mixing(solutions["unconstrained"]).r_hat.max() > _MOST_R_HAT)
+
+
+def _second_try(posterior: NutsPosterior, states: State) -> NutsPosterior:
+    """Warm up for longer. A chain caught in a mode of negligible density joins the best one."""
+    potential = np.nan_to_num(states.potential, nan=np.inf)
+    trapped = potential > potential.min() + 20 + 6 * np.sqrt(posterior.density.dimension)
+    sources: Any = np.where(trapped, potential.argmin(), np.arange(len(potential)))
+    target_accept = max(posterior.programs.settings.target_accept, 0.9)
+    return replace(
+        posterior,
+        purpose="again",
+        start=lambda chain, _: pick(states, sources[chain]),
+        warm_up=lambda chains: full_warmup(chains, target_accept, patience=3),
+    )

@@ -1,0 +1,125 @@
+"""The kernel compiled over lanes, one for each chain, with NumPy going in and coming out."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from bagjax import runtime
+from bagjax.posteriors.model.density import Density, Selection
+from bagjax.posteriors.model.weighting import Method
+from bagjax.posteriors.nuts import kernel
+from bagjax.posteriors.nuts.kernel import STRETCH, Request, Stretch
+
+
+@dataclass(frozen=True, eq=False)
+class Program:
+    density: Density
+    device: Any
+    precision: str
+    lanes: int
+    #: How many lanes run in lockstep under `vmap`. With 1 they take turns, and idle ones are free.
+    width: int
+    arrays: Any
+
+    @classmethod
+    def on(cls, density: Density, device: Any, precision: str, lanes: int, width: int) -> "Program":
+        with runtime.precision(precision):
+            arrays = jax.device_put(density.arrays, device)
+        return cls(density, device, precision, lanes, width, arrays)
+
+    def load(self, selections: Selection) -> Selection:
+        """Put the chains' rows on the device, once for all their stretches."""
+        return jax.device_put(self._padded(selections), self.device)
+
+    def advance(self, loaded: Selection, requests: Request, gradients: bool) -> Stretch:
+        out = self._call(self._advance, (), loaded, self._padded(requests, idle=True))
+        count, keep = len(requests.step), requests.keep.max()
+        out = out._replace(gradients=out.gradients if gradients else None)
+        return jax.tree.map(
+            lambda a: a[:count, :keep] if a.ndim > 1 else a[:count], jax.device_get(out)
+        )
+
+    def values(self, loaded: Selection, draws: np.ndarray, names: tuple[str, ...]) -> Any:
+        """The named sites at draws shaped (chain, draw, coordinate)."""
+        count, total, _ = draws.shape
+        index = loaded.index if self.density.method is Method.REPEAT else None
+        pieces = []
+        for start in range(0, total, STRETCH):
+            slab = draws.take(np.arange(start, start + STRETCH), axis=1, mode="clip")
+            out = jax.device_get(self._call(self._values, (names,), index, self._padded(slab)))
+            pieces.append({name: out[name][:count, : total - start] for name in names})
+        return {name: np.concatenate([piece[name] for piece in pieces], axis=1) for name in names}
+
+    def _advance(self, arrays: Any, selections: Selection, requests: Request) -> Stretch:
+        def lane(selection: Selection, request: Request) -> Stretch:
+            whole = self.density.potential(arrays, selection)
+            usual = self.density.usual_rows
+            if usual is None or self.width > 1:
+                return kernel.advance(whole, whole, request)
+            short = self.density.potential(arrays, selection, usual)
+            return kernel.advance(_either(selection.weight[usual] > 0, whole, short), whole, request)
+
+        def unless_idle(job: tuple[Selection, Request]) -> Stretch:
+            return lax.cond(job[1].iterations > 0, lane, lambda _, r: kernel.idle(r), *job)
+
+        if self.width == 1:
+            return lax.map(unless_idle, (selections, requests))
+        return lax.map(lambda job: lane(*job), (selections, requests), batch_size=self.width)
+
+    def _values(self, names: tuple[str, ...], arrays: Any, index: Any, draws: jax.Array) -> Any:
+        def lane(index: Any, draws: jax.Array) -> Any:
+            taken = self.density.take(arrays, index)
+            return jax.vmap(lambda position: self.density.values(taken, position, names))(draws)
+
+        batch = self.width if self.width > 1 else None
+        return lax.map(lambda job: lane(*job), (index, draws), batch_size=batch)
+
+    def _call(self, function: Callable[..., Any], static: tuple, *arguments: Any) -> Any:
+        arguments = (self.arrays, *arguments)
+        key = function.__name__, static, self.density.fingerprint, self.lanes, self.width
+        with runtime.precision(self.precision):
+            program = runtime.compiled(
+                (key, self.precision),
+                lambda: jax.jit(lambda *a: function(*static, *a)).lower(*arguments),
+                self.device,
+            )
+            return program(*arguments)
+
+    def _padded(self, tree: Any, idle: bool = False) -> Any:
+        """Fill the unused lanes with copies of the last chain, and cast to the precision."""
+
+        def pad(array: np.ndarray) -> np.ndarray:
+            if len(array) < self.lanes:
+                array = array.take(np.arange(self.lanes), axis=0, mode="clip")
+            return array.astype(self.precision, copy=False) if array.dtype.kind == "f" else array
+
+        padded = jax.tree.map(pad, tree)
+        if idle:
+            padded.iterations[len(tree.iterations) :] = 0
+        return padded
+
+
+def _either(
+    first: jax.Array, one: kernel.Potential, other: kernel.Potential
+) -> kernel.Potential:
+    """One of two potentials, chosen at run time, so that both share one compiled sampler.
+
+    Differentiating through `cond` would store both branches' intermediates.
+    """
+
+    @jax.custom_jvp
+    def potential(position: jax.Array) -> jax.Array:
+        return lax.cond(first, one, other, position)
+
+    @potential.defjvp
+    def _(primals: tuple, tangents: tuple) -> tuple[jax.Array, jax.Array]:
+        branches = jax.value_and_grad(one), jax.value_and_grad(other)
+        value, gradient = lax.cond(first, *branches, *primals)
+        return value, jnp.dot(gradient, tangents[0])
+
+    return potential

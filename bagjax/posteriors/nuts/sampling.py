@@ -1,0 +1,107 @@
+"""Draw until each chain has its effective sample size, and judge what came out."""
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+
+from bagjax.diagnose import mixing
+from bagjax.execute import across_cores
+from bagjax.posteriors.nuts.chains import Chains
+from bagjax.posteriors.nuts.kernel import STRETCH
+
+_MOST_EXTENSIONS = 6
+#: A chain may run this many times the draws that it keeps.
+_MOST_THINNING = 12
+_MOST_R_HAT = 1.1
+
+
+class Sample(NamedTuple):
+    """Unconstrained draws and their statistics, with a leading axis over chains."""
+
+    draws: np.ndarray
+    iterations: np.ndarray
+    accept: np.ndarray  #: Summed over iterations, like the two below.
+    divergences: np.ndarray
+    saturated: np.ndarray
+    ess: np.ndarray  #: The smallest over coordinates.
+    r_hat: np.ndarray  #: The largest.
+
+
+def default_draws(dimension: int, target_ess: int) -> int:
+    """Enough that independent draws would reach the target on every coordinate, with a margin.
+
+    The smallest of many estimates of ESS lies far below their mean, so this grows with dimension.
+    """
+    log = math.log(dimension)
+    return 10 * round((1.15 * target_ess + 25 * log + 4 * log**2) / 10 + 0.25)
+
+
+def sample(chains: Chains, num_draws: int, target_ess: int) -> Sample:
+    """Keep `num_draws` for each chain. One that mixes slowly runs on, and is thinned evenly."""
+    count = len(chains.keys)
+    result = Sample(
+        np.empty((count, num_draws, chains.state.position.shape[1])), *np.zeros((6, count))
+    )
+    which, iterations = chains.everyone, np.full(count, num_draws)
+    for extension in range(_MOST_EXTENSIONS + 1):
+        _extend(chains, result, which, iterations)
+        draws = result.draws if len(which) == count else result.draws[which]
+        result.ess[which], result.r_hat[which] = across_cores(_worst, draws, values=draws.size)
+
+        room = _MOST_THINNING * num_draws - result.iterations
+        # More of the same will not help a chain that diverges, or that doubling left far short.
+        hopeless = _diverges(result) | ((extension > 1) & (result.ess < target_ess / 20))
+        short = (result.ess < target_ess) & (room > 0) & ~hopeless
+        which = which[short[which]]
+        if not len(which):
+            break
+        growth = 1.1 * target_ess / np.maximum(result.ess[which], 1) - 1
+        wanted = np.ceil(result.iterations[which] * np.clip(growth, 0.25, 1))
+        iterations = np.minimum(wanted, room[which]).astype(int)
+    return result
+
+
+def faults(result: Sample, target_ess: int) -> dict[str, np.ndarray]:
+    """Which chains fail each check.
+
+    The limits are loose enough that a sound short chain passes thousands of times running.
+    """
+    return {
+        "not finite": ~np.isfinite(result.draws).all(axis=(1, 2)),
+        "divergences": _diverges(result),
+        "tree depth": result.saturated > 0.1 * result.iterations,
+        "r_hat": result.r_hat > _MOST_R_HAT,
+        "low ess": result.ess < target_ess / 2,
+    }
+
+
+def _diverges(result: Sample) -> np.ndarray:
+    return result.divergences > 1 + 0.005 * result.iterations
+
+
+def _worst(draws: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    ess, r_hat = mixing(draws[:, None])
+    return ess.min(-1), r_hat.max(-1)
+
+
+def _extend(chains: Chains, result: Sample, which: np.ndarray, iterations: np.ndarray) -> None:
+    """Run more iterations, and give them their share of the kept draws."""
+    num_draws = result.draws.shape[1]
+    shares = np.ceil(num_draws * iterations / (result.iterations[which] + iterations)).astype(int)
+    for chain, share in zip(which, shares, strict=True):
+        older = num_draws - share
+        result.draws[chain, :older] = result.draws[chain, np.arange(older) * num_draws // older]
+    result.iterations[which] += iterations
+
+    while len(which):
+        keep = np.minimum(shares, STRETCH)
+        now = iterations * keep // shares
+        out = chains.stretch(which, now, keep)
+        for row, (chain, share, kept) in enumerate(zip(which, shares, keep, strict=True)):
+            result.draws[chain, num_draws - share :][:kept] = out.draws[row, :kept]
+        result.accept[which] += out.accept
+        result.divergences[which] += out.divergences
+        result.saturated[which] += out.saturated
+        more = shares > keep
+        which, iterations, shares = which[more], (iterations - now)[more], (shares - keep)[more]

@@ -1,0 +1,1 @@
+"""Users' files: tables and model functions."""

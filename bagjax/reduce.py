@@ -1,0 +1,111 @@
+"""Compiled reductions over replicates: the equal mixture of B posteriors, and its errors.
+
+Replicates are independent given the data, so every Monte Carlo error is their spread over root B.
+That takes in the error of each replicate's own draws too.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from bagjax import runtime
+
+_VALUES_AT_ONCE = 2**22
+
+
+class Marginals(NamedTuple):
+    """Each field has an entry for each quantity; quantiles have a row of them."""
+
+    mean: Any
+    within: Any  #: The mean of the replicates' variances.
+    between: Any  #: The variance of the replicates' means.
+    mean_error: Any
+    sd_error: Any
+    quantiles: Any
+    quantile_errors: Any
+
+
+def marginals(sites: Sequence[np.ndarray], probabilities: Sequence[float]) -> Marginals:
+    """Reduce arrays of draws shaped (replicate, draw, ...), a block of quantities at a time."""
+    columns = [site.reshape(*site.shape[:2], -1) for site in sites]
+    places = [(site, j) for site in columns for j in range(site.shape[2])]
+    replicates, draws = columns[0].shape[:2]
+    width = min(len(places), max(1, _VALUES_AT_ONCE // (replicates * draws)))
+    block = np.zeros((width, replicates, draws))
+    pieces = []
+    for start in range(0, len(places), width):
+        _fill(block, places[start : start + width])
+        # XLA sorts many times slower than NumPy on a CPU.
+        ordered = np.sort(block.reshape(width, -1))
+        pieces.append(_run(_marginals, block, ordered, np.asarray(probabilities, float)))
+    return Marginals(*(np.concatenate(part)[: len(places)] for part in zip(*pieces, strict=True)))
+
+
+def covariances(draws: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The covariance within and between replicates of draws shaped (replicate, draw, quantity)."""
+    return _run(_covariances, draws.astype(float, copy=False))
+
+
+def _marginals(draws: jax.Array, ordered: jax.Array, probabilities: jax.Array) -> Marginals:
+    replicates = draws.shape[1]
+
+    def error(by_replicate: jax.Array) -> jax.Array:
+        return by_replicate.std(-1, ddof=1) / np.sqrt(replicates)
+
+    def quantile(at: jax.Array) -> jax.Array:
+        place = jnp.clip(at, 0, 1) * (ordered.shape[1] - 1)
+        below, above = (
+            jnp.take_along_axis(ordered, edge(place).astype(int), 1, mode="clip")
+            for edge in (jnp.floor, jnp.ceil)
+        )
+        return below + (place % 1) * (above - below)
+
+    means = draws.mean(-1)
+    variances = jnp.square(draws - means[..., None]).mean(-1)
+    offsets = jnp.square(means - means.mean(-1, keepdims=True))
+    within, between = variances.mean(-1), offsets.mean(-1)
+    sd = jnp.sqrt(within + between)
+    wanted = jnp.broadcast_to(probabilities, (len(draws), len(probabilities)))
+    quantiles = quantile(wanted)
+    # A quantile is as uncertain as the share of the mixture that lies below it.
+    doubt = error((draws[:, None] <= quantiles[..., None, None]).mean(-1, dtype=draws.dtype))
+    return Marginals(
+        means.mean(-1),
+        within,
+        between,
+        error(means),
+        error(variances + offsets) / jnp.where(sd > 0, 2 * sd, 1),
+        jnp.where(jnp.isnan(ordered[:, -1:]), jnp.nan, quantiles),
+        (quantile(wanted + doubt) - quantile(wanted - doubt)) / 2,
+    )
+
+
+def _covariances(draws: jax.Array) -> tuple[jax.Array, jax.Array]:
+    means = draws.mean(1)
+    inside = (draws - means[:, None]).reshape(-1, draws.shape[2])
+    across = means - means.mean(0)
+    return inside.T @ inside / len(inside), across.T @ across / len(across)
+
+
+def _fill(block: np.ndarray, places: list[tuple[np.ndarray, int]]) -> None:
+    """Copy quantities into the block, each site's run of them in one strided pass."""
+    row = 0
+    while row < len(places):
+        site, first = places[row]
+        count = min(site.shape[2] - first, len(places) - row)
+        block[row : row + count] = site[..., first : first + count].transpose(2, 0, 1)
+        row += count
+
+
+def _run(function: Callable[..., Any], *arguments: np.ndarray) -> Any:
+    # The draws are on the host, and one pass over them costs less than sending them to a GPU.
+    with runtime.precision():
+        program = runtime.compiled(
+            (function, runtime.signature(arguments)),
+            lambda: jax.jit(function).lower(*arguments),
+            runtime.host_cpu(),
+        )
+        return jax.device_get(program(*arguments))

@@ -1,0 +1,1 @@
+"""What the verbs return: labels, summaries, plots, export and saving."""

@@ -1,0 +1,72 @@
+"""Chains' diagnostics as a table, and failures as sentences that say what to do."""
+
+import warnings
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from bagjax.checks import ConvergenceWarning, listing
+
+OK = "ok"
+_REPARAMETERISE = "non-centre hierarchical effects, or tighten the priors on their scales"
+_REMEDIES = {
+    "not finite": "look for overflow, or a logarithm or root of a negative number, in the model",
+    "divergences": f"{_REPARAMETERISE}; or raise target_accept above 0.99",
+    "tree depth": f"give every parameter a proper prior; {_REPARAMETERISE}",
+    "r_hat": "the chain drifts or jumps between modes: check that the model is identified",
+    "low ess": f"raise num_draws and num_standard_draws; or {_REPARAMETERISE}",
+    "chains disagree": "there may be several modes: identify the model, for example by ordering "
+    "a mixture's components",
+}
+_COLUMNS = (
+    "ess_bulk",
+    "r_hat",
+    "divergences",
+    "max_depth_hits",
+    "accept_rate",
+    "step_size",
+    "iterations",
+    "gradients",
+    "attempts",
+)
+
+
+def diagnostics(solutions: dict[str, Any], unit: str) -> pd.DataFrame:
+    faults = {name: solutions["faults"][name] for name in _REMEDIES if name in solutions["faults"]}
+    status = [
+        ", ".join(name for name, found in zip(faults, row, strict=True) if found) or OK
+        for row in zip(*faults.values(), strict=True)
+    ]
+    table = {"status": status} | {name: solutions["statistics"][name] for name in _COLUMNS}
+    return pd.DataFrame(table).rename_axis(unit)
+
+
+def failed(table: pd.DataFrame) -> np.ndarray:
+    return np.flatnonzero(table["status"] != OK)
+
+
+def account(table: pd.DataFrame, whole: str) -> str | None:
+    """What failed and how to mend it, or None if nothing did."""
+    count, unit = len(failed(table)), table.index.name
+    if not count:
+        return None
+    lines = [
+        f"{count} of {len(table)} {unit}s failed their checks, reruns included. They are still "
+        f"part of the {whole}, since dropping them would bias it, so it may be wrong."
+    ]
+    for fault, remedy in _REMEDIES.items():
+        which = np.flatnonzero(table["status"].str.contains(fault, regex=False)).tolist()
+        if which:
+            lines.append(f"  {fault} in {unit} {listing(which)}: {remedy}.")
+    return "\n".join(lines)
+
+
+def announce(*accounts: str | None) -> None:
+    """Warn on behalf of the caller's caller."""
+    for text in filter(None, accounts):
+        warnings.warn(text, ConvergenceWarning, stacklevel=3)
+
+
+def to_stored(table: pd.DataFrame) -> dict[str, Any]:
+    return {"status": table["status"].tolist()} | {name: table[name].to_numpy() for name in _COLUMNS}

@@ -1,0 +1,78 @@
+"""Plots of standard against bagged posteriors."""
+
+import math
+from typing import Any
+
+import matplotlib.pyplot as plt
+import numpy as np
+from matplotlib.figure import Figure
+from scipy.ndimage import gaussian_filter1d
+
+from bagjax.checks import probability
+from bagjax.results import tables
+from bagjax.results.tables import Draws
+
+_MOST_PANELS = 24
+_BINS = 400
+#: Told apart by readers with any common colour blindness.
+_STANDARD, _BAGGED = "#e08214", "#2166ac"
+
+
+def densities(bagged: Draws, standard: Draws, level: float, num_failed: int) -> Figure:
+    tail = (1 - probability("level", level)) / 2
+    shown = tables.overview(bagged, _MOST_PANELS)
+    beside = tables.matching(standard, shown)
+    across = min(len(shown), 3 if len(shown) in (5, 6, 9) else 4)
+    down = math.ceil(len(shown) / across)
+    figure, panels = plt.subplots(
+        down,
+        across,
+        figsize=(max(3.1 * across, 6), 2.2 * down + 0.9),
+        squeeze=False,
+        layout="constrained",
+    )
+    for panel, name in zip(panels.flat, shown, strict=False):
+        _panel(panel, beside[name], shown[name], tail)
+        panel.set_title(name, parse_math=False, fontsize=11)
+    for panel in panels.flat[len(shown) :]:
+        panel.remove()
+    handles = [plt.Line2D([], [], color=colour, linewidth=3) for colour in (_STANDARD, _BAGGED)]
+    figure.legend(handles, ["standard", "bagged"], loc="outside lower center", ncols=2, frameon=False)
+    title = f"Posterior densities, with {level * 100:g}% intervals beneath"
+    if (total := len(tables.labels(bagged))) > len(shown):
+        title += f"\n{len(shown)} of {total} quantities; choose others with sites="
+    if num_failed:
+        title += f"\n{num_failed} replicates failed their checks"
+    figure.suptitle(title)
+    return figure
+
+
+def _panel(panel: Any, standard: np.ndarray, bagged: np.ndarray, tail: float) -> None:
+    samples = [values[np.isfinite(values)].astype(float) for values in (standard, bagged)]
+    panel.set_yticks([])
+    panel.spines[["left", "right", "top"]].set_visible(False)
+    if not all(map(len, samples)):
+        return
+    ends = np.array([np.quantile(s, [min(tail, 0.002), max(1 - tail, 0.998)]) for s in samples])
+    margin = 0.1 * np.ptp(ends) or 0.5
+    edges = np.linspace(ends.min() - margin, ends.max() + margin, _BINS + 1)
+    curves = [_smooth_density(values, edges) for values in samples]
+    top = max(curve.max() for curve in curves)
+    middles = (edges[1:] + edges[:-1]) / 2
+    for row, colour in enumerate((_STANDARD, _BAGGED)):
+        panel.fill_between(middles, curves[row], color=colour, alpha=0.2, linewidth=0)
+        panel.plot(middles, curves[row], color=colour, linewidth=1.3)
+        lower, median, upper = np.quantile(samples[row], [tail, 0.5, 1 - tail])
+        height = -top * (0.08 + 0.09 * row)
+        panel.plot([lower, upper], [height] * 2, color=colour, linewidth=3, solid_capstyle="butt")
+        panel.plot(median, height, "o", color=colour, markersize=5, markerfacecolor="white")
+    panel.locator_params(axis="x", nbins=4)
+
+
+def _smooth_density(values: np.ndarray, edges: np.ndarray) -> np.ndarray:
+    width = edges[1] - edges[0]
+    spread = min(values.std(), np.ptp(np.quantile(values, [0.25, 0.75])) / 1.34)
+    # Silverman's rule. Draws from one replicate are alike, so they count for fewer than they are.
+    bandwidth = 1.06 * spread * min(len(values), 1000) ** -0.2
+    heights = np.histogram(values, edges)[0] / (len(values) * width)
+    return np.asarray(gaussian_filter1d(heights, max(bandwidth / width, 0.5), mode="constant"))

@@ -1,0 +1,52 @@
+"""The ordinary posterior, beside which the bagged one is read."""
+
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+import numpy as np
+import pandas as pd
+
+from bagjax.diagnose import mixing
+from bagjax.results import health, tables
+from bagjax.results.tables import Draws, Names
+
+if TYPE_CHECKING:
+    import xarray
+
+_QUANTITIES_AT_ONCE = 256
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class StandardFit:
+    draws: Draws  #: By site, shaped (chain, draw, ...).
+    diagnostics: pd.DataFrame  #: A row for each chain.
+
+    def summary(self, sites: Names = None, level: float = 0.9) -> pd.DataFrame:
+        """A row for each quantity: its mean, sd, central interval, and their Monte Carlo errors."""
+        health.announce(self.problems)
+        draws = tables.chosen(self.draws, sites)
+        flat = tables.columns(draws)
+        parts = [
+            mixing(flat[..., start : start + _QUANTITIES_AT_ONCE])
+            for start in range(0, flat.shape[2], _QUANTITIES_AT_ONCE)
+        ]
+        ess, r_hat = (np.concatenate(part) for part in zip(*parts, strict=True))
+        table = tables.chain_summary(draws, level)
+        varies = table["sd"].to_numpy() > 0
+        return table.assign(ess_bulk=np.where(varies, ess, np.nan), r_hat=np.where(varies, r_hat, np.nan))
+
+    def to_datatree(self) -> "xarray.DataTree":
+        """The chains as ArviZ takes them."""
+        from bagjax.results.export import standard_tree
+
+        return standard_tree(self.draws)
+
+    @property
+    def problems(self) -> str | None:
+        """An account of the chains that failed their checks, with remedies; None if all passed."""
+        return health.account(self.diagnostics, "standard posterior")
+
+    def __repr__(self) -> str:
+        chains, draws = next(iter(self.draws.values())).shape[:2]
+        lines = [f"Standard posterior: {chains} chains of {draws} draws.", self.problems]
+        return "\n".join(filter(None, lines))

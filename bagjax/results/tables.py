@@ -1,0 +1,120 @@
+"""From arrays of draws to labelled tables."""
+
+import math
+from collections.abc import Sequence
+from itertools import islice
+from typing import NamedTuple
+
+import numpy as np
+import pandas as pd
+
+from bagjax import reduce
+from bagjax.checks import names_among, probability
+
+#: Arrays by site, shaped (replicate or chain, draw, ...).
+Draws = dict[str, np.ndarray]
+Names = Sequence[str] | str | None
+
+_MOST_COVARIANCE_ROWS = 5000
+_BATCHES_A_CHAIN = 10
+
+
+class Covariance(NamedTuple):
+    """The bagged covariance, which is the sum of its two parts."""
+
+    total: pd.DataFrame
+    within: pd.DataFrame  #: The average of the replicates' posterior covariances.
+    between: pd.DataFrame  #: The covariance of the replicates' posterior means.
+
+
+def chosen(draws: Draws, sites: Names) -> Draws:
+    if sites is None:
+        return draws
+    names = names_among("sites", sites, draws)
+    if not names:
+        raise ValueError("sites is empty. Name at least one, or leave it out for all.")
+    return {name: draws[name] for name in names}
+
+
+def overview(draws: Draws, most: int) -> Draws:
+    """At most `most` quantities, each as a site of its own; small sites before large ones."""
+    sizes = {name: values[0, 0].size for name, values in draws.items()}
+    taken, room = {}, most
+    for name in sorted(draws, key=sizes.__getitem__):
+        taken[name] = min(sizes[name], room)
+        room -= taken[name]
+    return {
+        _label(name, place): values[:, :, *place]
+        for name, values in draws.items()
+        for place in islice(np.ndindex(values.shape[2:]), taken[name])
+    }
+
+
+def matching(draws: Draws, wanted: Draws) -> Draws:
+    """The sites, or the single quantities, of `draws` that have the names in `wanted`."""
+    found = dict(draws)
+    if not wanted.keys() <= found.keys():
+        for name, values in draws.items():
+            places = np.ndindex(values.shape[2:])
+            found |= {_label(name, p): values[:, :, *p] for p in places if _label(name, p) in wanted}
+    return {name: found[name] for name in wanted}
+
+
+def _label(name: str, place: tuple[int, ...]) -> str:
+    return f"{name}[{','.join(map(str, place))}]" if place else name
+
+
+def labels(draws: Draws) -> pd.Index:
+    """A label for each scalar, such as "sigma" or "beta[0]"."""
+    return pd.Index(
+        [
+            _label(name, place)
+            for name, values in draws.items()
+            for place in np.ndindex(values.shape[2:])
+        ],
+        name="quantity",
+    )
+
+
+def columns(draws: Draws) -> np.ndarray:
+    """All quantities side by side, in the order of their labels."""
+    return np.concatenate([site.reshape(*site.shape[:2], -1) for site in draws.values()], axis=2)
+
+
+def summary(draws: Draws, level: float) -> pd.DataFrame:
+    tail = (1 - probability("level", level)) / 2
+    found = reduce.marginals(list(draws.values()), [tail, 0.5, 1 - tail])
+    table = {
+        "mean": found.mean,
+        "sd": np.sqrt(found.within + found.between),
+        "lower": found.quantiles[:, 0],
+        "median": found.quantiles[:, 1],
+        "upper": found.quantiles[:, 2],
+        "sd_within": np.sqrt(found.within),
+        "sd_between": np.sqrt(found.between),
+        "mcse_mean": found.mean_error,
+        "mcse_sd": found.sd_error,
+        "mcse_lower": found.quantile_errors[:, 0],
+        "mcse_upper": found.quantile_errors[:, 2],
+    }
+    return pd.DataFrame(table, index=labels(draws))
+
+
+def chain_summary(draws: Draws, level: float) -> pd.DataFrame:
+    """Long stretches of a chain are nearly independent, and stand in for replicates."""
+    batches = {}
+    for name, values in draws.items():
+        count = math.gcd(values.shape[1], _BATCHES_A_CHAIN)
+        batches[name] = values.reshape(len(values) * count, -1, *values.shape[2:])
+    return summary(batches, level).drop(columns=["sd_within", "sd_between"])
+
+
+def covariance(draws: Draws) -> Covariance:
+    index = labels(draws)
+    if len(index) > _MOST_COVARIANCE_ROWS:
+        raise ValueError(
+            f"A covariance of {len(index)} quantities is past the limit of "
+            f"{_MOST_COVARIANCE_ROWS}. Name the sites that you need."
+        )
+    within, between = reduce.covariances(columns(draws))
+    return Covariance(*(pd.DataFrame(m, index, index) for m in (within + between, within, between)))

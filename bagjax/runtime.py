@@ -1,0 +1,85 @@
+"""How bagjax uses JAX: precision without global settings, and programs compiled once."""
+
+import os
+import sys
+import threading
+from collections import OrderedDict
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import jax
+
+#: Held while a model is traced: NumPyro's handler stack is shared by all threads.
+TRACING = threading.RLock()
+
+_MOST_PROGRAMS = 32
+_programs: OrderedDict[Hashable, Any] = OrderedDict()
+
+
+@contextmanager
+def precision(name: str = "float64") -> Iterator[None]:
+    """Set JAX's precision for this thread only. Convert results to NumPy before leaving."""
+    # A GPU otherwise multiplies float32 matrices in TF32, which costs whole nats at large N. A CPU
+    # never does, and asking for the highest precision there turns off its fastest products.
+    rounds = name == "float32" and devices()[0].platform != "cpu"
+    with jax.enable_x64(name == "float64"), jax.default_matmul_precision("highest" if rounds else None):
+        yield
+
+
+def devices() -> list[Any]:
+    """The devices to work on: all that JAX sees, unless the user has chosen a default."""
+    chosen = jax.default_device.value
+    if chosen is None:
+        return jax.local_devices()
+    return jax.local_devices(backend=chosen) if isinstance(chosen, str) else [chosen]
+
+
+def host_cpu() -> Any:
+    """Where one-off programs run: they compile many times faster for a CPU than for a GPU."""
+    platforms = jax.config.jax_platforms
+    return devices()[0] if platforms and "cpu" not in platforms else jax.devices("cpu")[0]
+
+
+def versions() -> dict[str, str]:
+    """What a result was computed with."""
+    found = {name: sys.modules[name].__version__ for name in ("bagjax", "jax", "numpyro", "numpy")}
+    return found | {"device": devices()[0].device_kind}
+
+
+def num_cores() -> int:
+    if hasattr(os, "sched_getaffinity"):
+        return len(os.sched_getaffinity(0))
+    return os.cpu_count() or 1
+
+
+def compiled(key: Hashable, lower: Callable[[], Any], device: Any, quick: bool = False) -> Any:
+    """The program stored under `key`, compiled from `lower()` the first time.
+
+    `quick` is for programs that run so briefly that optimising them would take longer.
+    """
+    with TRACING:
+        key = (key, device)
+        if key not in _programs:
+            with jax.default_device(device):
+                _programs[key] = lower().compile(_compiler_options(device, quick))
+            if len(_programs) > _MOST_PROGRAMS:
+                _programs.popitem(last=False)
+        _programs.move_to_end(key)
+        return _programs[key]
+
+
+def signature(arguments: Any) -> Hashable:
+    """The structure, shapes and types of a program's arguments."""
+    leaves, structure = jax.tree.flatten(arguments)
+    return structure, tuple((leaf.shape, leaf.dtype) for leaf in leaves)
+
+
+def _compiler_options(device: Any, quick: bool) -> dict[str, Any]:
+    if device.platform != "cpu":
+        return {}
+    options: dict[str, Any] = {"xla_backend_optimization_level": 0} if quick else {}
+    if jax.__version_info__ < (0, 11):
+        # The older emitters compile a third faster and run as fast. JAX 0.11 removed them.
+        options["xla_cpu_use_fusion_emitters"] = False
+    return options

@@ -1,0 +1,1 @@
+"""The public verbs, each of which puts the parts below together."""

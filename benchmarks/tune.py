@@ -1,0 +1,62 @@
+"""Search for each peer's cheapest warm-up and draws. `python -m benchmarks.tune [MODEL ...]`."""
+
+import json
+import sys
+from typing import Any
+
+from benchmarks.launch import ROOT, launch
+
+EFFORTS = ROOT / "benchmarks" / "efforts.json"
+REFERENCES = ROOT / "build" / "references"
+MODELS = ("wells", "breast_cancer", "diamonds", "radon", "guprenat")
+#: The peer that each sampler is tuned through, and whether its metric is the richer one.
+SAMPLERS = {
+    "numpyro-diagonal": ("numpyro-threads-diagonal", False),
+    "numpyro-dense": ("numpyro-threads-dense", True),
+    "nutpie-diagonal": ("nutpie-numba-diagonal", False),
+    "nutpie-low-rank": ("nutpie-numba-low-rank", True),
+}
+
+
+def reference(problem: str) -> str:
+    """The file of reference moments, made on first use."""
+    path = REFERENCES / f"{problem}.npz"
+    if not path.exists():
+        path.parent.mkdir(parents=True, exist_ok=True)
+        effort = [1000, 2000, problem == "diamonds"]
+        replicates = 4 if problem == "guprenat" else 8
+        launch(
+            "reference",
+            3600,
+            problem=problem,
+            effort=effort,
+            replicates=replicates,
+            reference=str(path),
+        )
+    return str(path)
+
+
+def cheapest(problem: str, sampler: str) -> dict[str, Any]:
+    peer, rich_metric = SAMPLERS[sampler]
+    if problem == "guprenat":
+        search = {"warmups": [200, 100], "most_draws": 1200, "replicates": 4}
+    else:
+        search = {"warmups": [250, 150, 100, 75, 50, 30], "most_draws": 800, "replicates": 24}
+    return launch(
+        "tune",
+        240,
+        problem=problem,
+        peer=peer,
+        rich_metric=rich_metric,
+        reference=reference(problem),
+        **search,
+    )
+
+
+if __name__ == "__main__":
+    efforts = json.loads(EFFORTS.read_text()) if EFFORTS.exists() else {}
+    for name in sys.argv[1:] or MODELS:
+        for each in SAMPLERS:
+            efforts.setdefault(name, {})[each] = cheapest(name, each)
+            print(name, each, efforts[name][each], flush=True)
+            EFFORTS.write_text(json.dumps(efforts, indent=1) + "\n")

@@ -1,0 +1,161 @@
+"""One measurement, in a process of its own. It reads a job as JSON and prints a result as JSON."""
+
+import json
+import sys
+import time
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from benchmarks.models import PROBLEMS
+
+Job = dict[str, Any]
+
+
+def _use_float64() -> None:
+    import jax
+
+    jax.config.update("jax_enable_x64", True)
+
+
+def _rows(job: Job, count: int) -> list[np.ndarray]:
+    from benchmarks.accuracy import bootstrap_rows
+
+    return bootstrap_rows(len(PROBLEMS[job["problem"]]()[1]["y"]), count)
+
+
+def _timed(function: Callable[[], Any]) -> tuple[float, Any]:
+    start = time.perf_counter()
+    result = function()
+    return time.perf_counter() - start, result
+
+
+def _judge(job: Job, draws: np.ndarray) -> Job:
+    from benchmarks import accuracy
+
+    with np.load(job["reference"]) as saved:
+        reference = accuracy.Moments(**saved)
+    return {
+        "ess": float(np.median(accuracy.smallest_ess(draws[:100]))),
+        "error": max(accuracy.errors(draws, reference)),
+    }
+
+
+def reference(job: Job) -> Job:
+    """Full-length NumPyro on the first few bootstrap data sets."""
+    _use_float64()
+    from benchmarks import accuracy, peers
+
+    effort = peers.Effort(*job["effort"])
+    draws = peers.numpyro_threads(job["problem"], effort)(_rows(job, job["replicates"]))
+    np.savez(job["reference"], **accuracy.moments(draws)._asdict())
+    return {}
+
+
+def tune(job: Job) -> Job:
+    """Shorten the warm-up until that stops paying. Each best so far is printed, in case of a timeout."""
+    _use_float64()
+    from benchmarks.peers import Effort
+
+    best: Job = {"failed": "no warm-up reached the ESS and passed the accuracy check"}
+    setbacks = 0
+    for warmup in job["warmups"]:
+        found = _fewest_draws(job, Effort(warmup, job["most_draws"], job["rich_metric"]))
+        if found and found["seconds"] < best.get("seconds", np.inf):
+            best, setbacks = found, 0
+            print(json.dumps(best), flush=True)
+        elif (setbacks := setbacks + 1) == 2:
+            break
+    return best
+
+
+def _fewest_draws(job: Job, effort: Any) -> Job | None:
+    from benchmarks import accuracy, peers
+
+    build = peers.PEERS[job["peer"]][0]
+    sets = _rows(job, job["replicates"])
+    draws = build(job["problem"], effort)(sets)
+    for length in np.unique(np.geomspace(60, effort.draws, 40).round(-1).astype(int)).tolist():
+        if np.median(accuracy.smallest_ess(draws[:, :length])) >= accuracy.TARGET_ESS:
+            if _judge(job, draws[:, :length])["error"] > accuracy.MOST_ERROR:
+                return None
+            effort = effort._replace(draws=length)
+            sampler = build(job["problem"], effort)
+            return {"effort": effort, "seconds": _timed(partial(sampler, sets))[0] / len(sets)}
+    return None
+
+
+def peer(job: Job) -> Job:
+    _use_float64()
+    from benchmarks import peers
+
+    sampler = peers.PEERS[job["peer"]][0](job["problem"], peers.Effort(*job["effort"]))
+
+    def whole_job() -> np.ndarray:
+        draws = sampler(_rows(job, job["replicates"]))
+        pooled = draws.reshape(-1, draws.shape[-1])
+        pooled.mean(0), pooled.std(0), np.quantile(pooled, [0.05, 0.5, 0.95], axis=0)
+        return draws
+
+    whole_job()
+    cold = time.time() - job["started"]
+    warm, draws = _timed(whole_job)
+    return {"cold": cold, "warm": warm, "further": warm / job["replicates"], **_judge(job, draws)}
+
+
+def bagjax(job: Job) -> Job:
+    import bagjax
+
+    model, data = PROBLEMS[job["problem"]]()
+
+    def whole_job(count: int) -> Any:
+        fit = bagjax.bag(model, data, num_bootstraps=count, progress=False)
+        fit.summary()
+        return fit
+
+    fit = whole_job(job["replicates"])
+    cold = time.time() - job["started"]
+    from benchmarks.peers import side_by_side
+
+    result = {"cold": cold, "failed_replicates": len(fit.failed)}
+    result |= _judge(job, side_by_side({k: v[:100] for k, v in fit.draws.items()}, leading=2))
+    del fit
+    # The cost of a further replicate is the slope between two runs with nothing left to compile.
+    few, many = job["slope"]
+    if job["repeat"] > 1:
+        whole_job(few), whole_job(many)
+    times = np.median(
+        [[_timed(partial(whole_job, n))[0] for n in (few, many)] for _ in range(job["repeat"])], 0
+    )
+    further = (times[1] - times[0]) / (many - few)
+    return result | {"warm": times[1] + further * (job["replicates"] - many), "further": further}
+
+
+def default_fit(job: Job) -> Job:
+    """One ordinary NumPyro fit: 4 chains of 1000 + 1000 iterations, in parallel on a CPU."""
+    import jax
+    import numpyro
+    from numpyro.infer import MCMC, NUTS
+
+    numpyro.set_host_device_count(4)
+    _use_float64()
+    model, data = PROBLEMS[job["problem"]]()
+    method = "parallel" if jax.default_backend() == "cpu" else "vectorized"
+    mcmc = MCMC(
+        NUTS(model),
+        num_warmup=1000,
+        num_samples=1000,
+        num_chains=4,
+        chain_method=method,
+        progress_bar=False,
+    )
+    mcmc.run(jax.random.key(0), **data)
+    jax.block_until_ready(mcmc.get_samples())
+    return {"cold": time.time() - job["started"]}
+
+
+if __name__ == "__main__":
+    request = json.loads(sys.argv[1])
+    print(json.dumps(globals()[request["task"]](request)))
