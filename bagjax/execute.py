@@ -47,14 +47,23 @@ class WeightedPosterior(Protocol):
         """Solve each replicate. Its answer must not depend on the others in the chunk."""
 
 
+@dataclass(frozen=True)
+class Solver:
+    """A weighted posterior given as its two functions."""
+
+    capacity: Callable[[Any], int]
+    solve: Callable[[Chunk], Solutions]
+
+
 def run(
-    posterior: WeightedPosterior,
+    posterior: WeightedPosterior | Solver,
     counts: Callable[[int], np.ndarray],
     indices: Sequence[int],
     progress: str | None = None,
+    devices: Sequence[Any] | None = None,
 ) -> Solutions:
     """The solutions for `indices`, in order. `progress` labels a progress bar."""
-    workers = _workers()
+    workers = _workers(devices or runtime.devices())
     idle: queue.SimpleQueue[Any] = queue.SimpleQueue()
     for device in workers:
         idle.put(device)
@@ -110,11 +119,10 @@ def across_cores(function: Callable[..., Any], *arguments: Any, values: int) -> 
     return jax.tree.map(lambda *arrays: np.concatenate(arrays), *results)
 
 
-def _workers() -> list[Any]:
+def _workers(devices: Sequence[Any]) -> list[Any]:
     """A device for each thread. Compiled code releases the GIL, so threads fill the cores."""
-    devices = runtime.devices()
     if devices[0].platform != "cpu":
-        return devices
+        return list(devices)
     return [devices[i % len(devices)] for i in range(max(len(devices), runtime.num_cores()))]
 
 

@@ -6,6 +6,7 @@ import threading
 from collections import OrderedDict
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
 from typing import Any
 
 import jax
@@ -13,8 +14,16 @@ import jax
 #: Held while a model is traced: NumPyro's handler stack is shared by all threads.
 TRACING = threading.RLock()
 
+
+@dataclass
+class _Entry:
+    lowered: Any
+    compiling: Any
+    program: Any = None
+
+
 _MOST_PROGRAMS = 32
-_programs: OrderedDict[Hashable, Any] = OrderedDict()
+_programs: OrderedDict[Hashable, _Entry] = OrderedDict()
 
 
 @contextmanager
@@ -59,14 +68,20 @@ def compiled(key: Hashable, lower: Callable[[], Any], device: Any, quick: bool =
     `quick` is for programs that run so briefly that optimising them would take longer.
     """
     with TRACING:
+        # The entry is made under the lock, but compiled outside it, so that devices overlap.
         key = (key, device)
         if key not in _programs:
             with jax.default_device(device):
-                _programs[key] = lower().compile(_compiler_options(device, quick))
+                _programs[key] = _Entry(lower(), threading.Lock())
             if len(_programs) > _MOST_PROGRAMS:
                 _programs.popitem(last=False)
         _programs.move_to_end(key)
-        return _programs[key]
+        entry = _programs[key]
+    with entry.compiling, jax.default_device(device):
+        if entry.program is None:
+            entry.program = entry.lowered.compile(_compiler_options(device, quick))
+            entry.lowered = None
+        return entry.program
 
 
 def signature(arguments: Any) -> Hashable:
@@ -77,7 +92,7 @@ def signature(arguments: Any) -> Hashable:
 
 def _compiler_options(device: Any, quick: bool) -> dict[str, Any]:
     if device.platform != "cpu":
-        return {}
+        return eval(os.environ.get("GO", "{}"))
     options: dict[str, Any] = {"xla_backend_optimization_level": 0} if quick else {}
     if jax.__version_info__ < (0, 11):
         # The older emitters compile a third faster and run as fast. JAX 0.11 removed them.

@@ -6,6 +6,11 @@ import numpy as np
 import pymc as pm
 
 
+def _logistic(logits: Any, y: Any) -> None:
+    # Much faster under Numba than pm.Bernoulli, which goes through the probabilities.
+    pm.Potential("seen", (y * logits - pm.math.log1pexp(logits)).sum())
+
+
 def build(problem: str, data: dict[str, Any]) -> pm.Model:
     with pm.Model() as model:
         d = {k: pm.Data(k, v, shape=v.shape) if np.ndim(v) else v for k, v in data.items()}
@@ -23,8 +28,8 @@ def build(problem: str, data: dict[str, Any]) -> pm.Model:
             logits = d["X"] @ pm.Normal("beta", 0, 5, shape=columns)
             logits += pm.HalfNormal("sd_mother", 5) * pm.Normal("u", shape=d["mothers"])[d["mother"]]
             logits += pm.HalfNormal("sd_place", 5) * pm.Normal("v", shape=d["places"])[d["place"]]
-            pm.Bernoulli("seen", logit_p=logits, observed=d["y"])
+            _logistic(logits, d["y"])
         else:
             logits = d["X"] @ pm.Normal("beta", 0, 2.5, shape=columns)
-            pm.Bernoulli("seen", logit_p=logits, observed=d["y"])
+            _logistic(logits, d["y"])
     return model

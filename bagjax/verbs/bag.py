@@ -7,14 +7,14 @@ from typing import Any
 
 import pandas as pd
 
-from bagjax import execute, runtime
+from bagjax import runtime
 from bagjax.checks import listing, names_among
 from bagjax.posteriors.model.density import Density
 from bagjax.posteriors.model.inputs import read_inputs
 from bagjax.posteriors.model.rows import Choice
 from bagjax.posteriors.model.weighting import Method, Weighting, find_weighting
 from bagjax.posteriors.nuts.fits import fit_standard
-from bagjax.posteriors.nuts.posterior import Programs
+from bagjax.posteriors.nuts.placement import Programs
 from bagjax.posteriors.nuts.settings import Settings
 from bagjax.resample import Resampling
 from bagjax.results import health
@@ -85,10 +85,10 @@ def bag(
     whole, resampled = Density.pair(weighting, resampler.sizes(), resampler.usual_support())
     kept, bagged = _reported_sites(weighting, deterministic)
 
-    programs = Programs(settings, max(resampler.num_bootstraps, num_chains))
-    standard = fit_standard(programs, whole, kept, resampler.seed, "standard" if progress else None)
-    replicates = execute.run(
-        standard.replicates(resampled, bagged),
+    programs = Programs(settings, resampler.num_bootstraps)
+    with programs.compiling_ahead(resampled, resampler.counts(0)):
+        standard = fit_standard(programs, whole, kept, resampler.seed, "standard" if progress else None)
+    replicates = standard.replicates(resampled, bagged).run(
         resampler.counts,
         range(resampler.num_bootstraps),
         "replicates" if progress else None,

@@ -104,11 +104,12 @@ class Density:
         return sum(self.binding.sites.latent[name].size for name in self.global_sites)
 
     @property
-    def working_bytes(self) -> int:
-        """A generous guess at the memory of one lane's gradient."""
-        terms = sum(math.prod(site.shape) for site in self.binding.sites.observed.values())
-        rows = sum(self.arrays[name].size for name in self.weighting.axes if name in self.arrays)
-        return 8 * (32 * terms + (0 if self.method is Method.IN_PLACE else 2 * rows))
+    def row_values(self) -> int:
+        return sum(self.arrays[name].size for name in self.weighting.axes if name in self.arrays)
+
+    @property
+    def num_terms(self) -> int:
+        return sum(math.prod(site.shape) for site in self.binding.sites.observed.values())
 
     def flatten(self, point: Arrays) -> np.ndarray:
         return np.concatenate([np.ravel(point[name]) for name in self.shapes])

@@ -21,6 +21,8 @@ class State(NamedTuple):
     metric: Metric
     step: np.ndarray
     potential: np.ndarray
+    iterations: np.ndarray
+    gradients: np.ndarray
 
 
 def pick(tree: Any, which: Any) -> Any:
@@ -31,6 +33,10 @@ def put(tree: Any, which: Any, values: Any) -> None:
     jax.tree.map(lambda array, new: array.__setitem__(which, new), tree, values)
 
 
+def stack(trees: list[Any]) -> Any:
+    return jax.tree.map(lambda *leaves: np.stack(leaves), *trees)
+
+
 @dataclass(eq=False)
 class Chains:
     program: Program
@@ -39,11 +45,11 @@ class Chains:
     state: State
     shortcuts: bool
     before_stretch: Callable[[], None]
+    max_depth: int = MAX_TREE_DEPTH
 
-    def __post_init__(self) -> None:
-        self.everyone = np.arange(len(self.keys))
-        self.elapsed = np.zeros(len(self.keys), np.int32)
-        self.evaluations = np.zeros(len(self.keys), np.int64)
+    @property
+    def everyone(self) -> np.ndarray:
+        return np.arange(len(self.keys))
 
     def stretch(
         self,
@@ -67,11 +73,11 @@ class Chains:
         assert np.max(keep) <= STRETCH
         request = Request(
             key=self.keys,
-            elapsed=self.elapsed,
+            elapsed=self.state.iterations,
             position=self.state.position,
             metric=self.state.metric,
             step=self.state.step,
-            max_depth=each(max_depth),
+            max_depth=each(min(max_depth, self.max_depth)),
             shortcuts=each(self.shortcuts, bool),
             target_accept=each(target_accept, float),
             descent=Descent(each(descent.limit), each(descent.gain, float), each(descent.patience)),
@@ -84,6 +90,6 @@ class Chains:
         self.state.position[which] = out.draws[np.arange(len(which)), keep - 1]
         self.state.step[which] = out.step
         self.state.potential[which] = out.potential
-        self.elapsed[which] += iterations
-        self.evaluations[which] += out.evaluations.astype(np.int64)
+        self.state.iterations[which] += iterations
+        self.state.gradients[which] += out.evaluations.astype(np.int64)
         return out

@@ -11,16 +11,17 @@ from bagjax.posteriors.model.binding import finite_points
 from bagjax.posteriors.model.density import Density, Selection
 from bagjax.posteriors.nuts.chains import State, pick, put
 from bagjax.posteriors.nuts.metric import Metric, refit_to_draws
-from bagjax.posteriors.nuts.posterior import NutsPosterior, Programs
+from bagjax.posteriors.nuts.placement import Programs
+from bagjax.posteriors.nuts.posterior import NutsPosterior
 from bagjax.posteriors.nuts.sampling import default_draws
-from bagjax.posteriors.nuts.warmup import ROUGH_STEP, full_warmup, short_warmup
+from bagjax.posteriors.nuts.warmup import ROUGH_STEP, full_warmup, lockstep_depth, short_warmup
 from bagjax.resample import random_stream
 
 _MOST_R_HAT = 1.05
 
 
 @dataclass(frozen=True, eq=False)
-class StandardFit:
+class StandardRun:
     posterior: NutsPosterior
     solutions: execute.Solutions
 
@@ -32,14 +33,16 @@ class StandardFit:
         failed = np.any(list(self.solutions["faults"].values()), axis=0)
         guides = np.flatnonzero(~failed | failed.all())
         step = float(np.median(states.step[guides]))
+        states = pick(states, np.arange(len(draws)))
+        states.iterations[:] = states.gradients[:] = 0
         if step < ROUGH_STEP:
             pooled = draws[guides].reshape(1, -1, draws.shape[-1])
-            states = pick(states, np.arange(len(draws)))
             put(states.metric, slice(None), refit_to_draws(pick(states.metric, guides[:1]), pooled))
+        by_chain = [pick(states, chain) for chain in guides]
 
         def start(index: int, selection: Selection) -> State:
             turn, chain = divmod(index, len(guides))
-            state = pick(states, guides[chain])
+            state = by_chain[chain]
             # A large odd stride takes draws that are far apart in the chain.
             position = draws[guides[chain], turn * 101 % draws.shape[1]]
             if not density.weighting.per_row:
@@ -61,13 +64,14 @@ class StandardFit:
             reported=reported,
             start=start,
             warm_up=lambda chains: short_warmup(chains, settings.target_accept, step),
+            lockstep_depth=lockstep_depth(step),
             keep_state=False,
         )
 
 
 def fit_standard(
     programs: Programs, density: Density, reported: tuple[str, ...], seed: int, progress: str | None
-) -> StandardFit:
+) -> StandardRun:
     settings = programs.settings
     rng = np.random.Generator(random_stream(seed, "start", 0))
     points = finite_points(density.binding, rng, [1.0] * settings.num_chains)
@@ -76,6 +80,8 @@ def fit_standard(
         Metric.identity(settings.num_chains, density.dimension, density.num_globals),
         np.full(settings.num_chains, 0.1),
         np.full(settings.num_chains, np.inf),
+        np.zeros(settings.num_chains, np.int32),
+        np.zeros(settings.num_chains, np.int64),
     )
     posterior = NutsPosterior(
         programs,
@@ -91,13 +97,13 @@ def fit_standard(
     ones = np.ones(len(density.weighting.units), np.int32)
 
     def run(posterior: NutsPosterior) -> execute.Solutions:
-        return execute.run(posterior, lambda _: ones, range(settings.num_chains), progress)
+        return posterior.run(lambda _: ones, range(settings.num_chains), progress)
 
     solutions = run(posterior)
     if _disagree(solutions):
         solutions = run(_second_try(posterior, solutions["state"]))
     solutions["faults"]["chains disagree"] = np.full(settings.num_chains, _disagree(solutions))
-    return StandardFit(posterior, solutions)
+    return StandardRun(posterior, solutions)
 
 
 def _disagree(solutions: execute.Solutions) -> bool:

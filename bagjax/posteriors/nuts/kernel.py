@@ -102,6 +102,24 @@ def advance(potential: Potential, first_potential: Potential, request: Request) 
     return out._replace(draws=draws, potential=end.potential_energy)
 
 
+def blank_request(dimension: int, num_globals: int) -> Request:
+    """On the host: a request of the right shapes and types, for one chain to do nothing."""
+    whole, real = np.zeros(1, np.int32), np.ones(1)
+    return Request(
+        key=np.zeros((1, 2), np.uint32),
+        elapsed=whole,
+        position=np.zeros((1, dimension)),
+        metric=Metric.identity(1, dimension, num_globals),
+        step=real,
+        max_depth=whole,
+        shortcuts=np.zeros(1, bool),
+        target_accept=real,
+        descent=Descent(whole, real, whole),
+        iterations=whole,
+        keep=whole,
+    )
+
+
 def idle(request: Request) -> Stretch:
     """The stretch of a chain that does nothing."""
     rows = jnp.zeros((STRETCH, len(request.position)), request.position.dtype)

@@ -22,26 +22,34 @@ class Program:
     device: Any
     precision: str
     lanes: int
-    #: How many lanes run in lockstep under `vmap`. With 1 they take turns, and idle ones are free.
-    width: int
+    #: Whether the lanes run together under `vmap`. Otherwise they take turns, and idle ones are free.
+    lockstep: bool
     arrays: Any
 
     @classmethod
-    def on(cls, density: Density, device: Any, precision: str, lanes: int, width: int) -> "Program":
+    def on(
+        cls, density: Density, device: Any, precision: str, lanes: int, lockstep: bool
+    ) -> "Program":
         with runtime.precision(precision):
             arrays = jax.device_put(density.arrays, device)
-        return cls(density, device, precision, lanes, width, arrays)
+        return cls(density, device, precision, lanes, lockstep, arrays)
 
     def load(self, selections: Selection) -> Selection:
         """Put the chains' rows on the device, once for all their stretches."""
         return jax.device_put(self._padded(selections), self.device)
+
+    def compile(self, selection: Selection) -> None:
+        """Compile the sampler now, by a call in which no lane moves."""
+        rows = self.load(jax.tree.map(lambda array: array[None], selection))
+        blank = kernel.blank_request(self.density.dimension, self.density.num_globals)
+        self._call(self._advance, (), rows, self._padded(blank))
 
     def advance(self, loaded: Selection, requests: Request, gradients: bool) -> Stretch:
         out = self._call(self._advance, (), loaded, self._padded(requests, idle=True))
         count, keep = len(requests.step), requests.keep.max()
         out = out._replace(gradients=out.gradients if gradients else None)
         return jax.tree.map(
-            lambda a: a[:count, :keep] if a.ndim > 1 else a[:count], jax.device_get(out)
+            lambda a: np.asarray(a)[:count, :keep] if a.ndim > 1 else np.asarray(a)[:count], out
         )
 
     def values(self, loaded: Selection, draws: np.ndarray, names: tuple[str, ...]) -> Any:
@@ -59,29 +67,32 @@ class Program:
         def lane(selection: Selection, request: Request) -> Stretch:
             whole = self.density.potential(arrays, selection)
             usual = self.density.usual_rows
-            if usual is None or self.width > 1:
+            if usual is None or self.lockstep:
                 return kernel.advance(whole, whole, request)
             short = self.density.potential(arrays, selection, usual)
             return kernel.advance(_either(selection.weight[usual] > 0, whole, short), whole, request)
 
-        def unless_idle(job: tuple[Selection, Request]) -> Stretch:
-            return lax.cond(job[1].iterations > 0, lane, lambda _, r: kernel.idle(r), *job)
+        def unless_idle(selection: Selection, request: Request) -> Stretch:
+            busy = request.iterations > 0
+            return lax.cond(busy, lane, lambda *_: kernel.idle(request), selection, request)
 
-        if self.width == 1:
-            return lax.map(unless_idle, (selections, requests))
-        return lax.map(lambda job: lane(*job), (selections, requests), batch_size=self.width)
+        return self._each_lane(lane if self.lockstep else unless_idle, selections, requests)
 
     def _values(self, names: tuple[str, ...], arrays: Any, index: Any, draws: jax.Array) -> Any:
         def lane(index: Any, draws: jax.Array) -> Any:
             taken = self.density.take(arrays, index)
             return jax.vmap(lambda position: self.density.values(taken, position, names))(draws)
 
-        batch = self.width if self.width > 1 else None
-        return lax.map(lambda job: lane(*job), (index, draws), batch_size=batch)
+        return self._each_lane(lane, index, draws)
+
+    def _each_lane(self, function: Callable[..., Any], *arguments: Any) -> Any:
+        if self.lockstep:
+            return jax.vmap(function)(*arguments)
+        return lax.map(lambda job: function(*job), arguments)
 
     def _call(self, function: Callable[..., Any], static: tuple, *arguments: Any) -> Any:
         arguments = (self.arrays, *arguments)
-        key = function.__name__, static, self.density.fingerprint, self.lanes, self.width
+        key = function.__name__, static, self.density.fingerprint, self.lanes, self.lockstep
         with runtime.precision(self.precision):
             program = runtime.compiled(
                 (key, self.precision),

@@ -10,9 +10,8 @@ from bagjax.execute import across_cores
 from bagjax.posteriors.nuts.chains import Chains
 from bagjax.posteriors.nuts.kernel import STRETCH
 
-_MOST_EXTENSIONS = 6
-#: A chain may run this many times the draws that it keeps.
-_MOST_THINNING = 12
+#: A chain stops once it has run this many times the draws that it keeps.
+_MOST_THINNING = 10
 _MOST_R_HAT = 1.1
 
 
@@ -37,29 +36,27 @@ def default_draws(dimension: int, target_ess: int) -> int:
     return 10 * round((1.15 * target_ess + 25 * log + 4 * log**2) / 10 + 0.25)
 
 
-def sample(chains: Chains, num_draws: int, target_ess: int) -> Sample:
-    """Keep `num_draws` for each chain. One that mixes slowly runs on, and is thinned evenly."""
+def begin(chains: Chains, num_draws: int) -> Sample:
+    """Run each chain for as many iterations as it keeps draws."""
     count = len(chains.keys)
     result = Sample(
         np.empty((count, num_draws, chains.state.position.shape[1])), *np.zeros((6, count))
     )
-    which, iterations = chains.everyone, np.full(count, num_draws)
-    for extension in range(_MOST_EXTENSIONS + 1):
-        _extend(chains, result, which, iterations)
-        draws = result.draws if len(which) == count else result.draws[which]
-        result.ess[which], result.r_hat[which] = across_cores(_worst, draws, values=draws.size)
-
-        room = _MOST_THINNING * num_draws - result.iterations
-        # More of the same will not help a chain that diverges, or that doubling left far short.
-        hopeless = _diverges(result) | ((extension > 1) & (result.ess < target_ess / 20))
-        short = (result.ess < target_ess) & (room > 0) & ~hopeless
-        which = which[short[which]]
-        if not len(which):
-            break
-        growth = 1.1 * target_ess / np.maximum(result.ess[which], 1) - 1
-        wanted = np.ceil(result.iterations[which] * np.clip(growth, 0.25, 1))
-        iterations = np.minimum(wanted, room[which]).astype(int)
+    _run(chains, result, chains.everyone, np.full(count, num_draws))
     return result
+
+
+def unfinished(result: Sample, target_ess: int) -> np.ndarray:
+    """The chains that are short of the target, and that more iterations should help."""
+    thinning = result.iterations / result.draws.shape[1]
+    hopeless = _diverges(result) | ((thinning >= 4) & (result.ess < target_ess / 20))
+    return np.flatnonzero((result.ess < target_ess) & (thinning < _MOST_THINNING) & ~hopeless)
+
+
+def extend(chains: Chains, result: Sample, which: np.ndarray, target_ess: int) -> None:
+    """Run chains on, by what their ESS suggests but at most as far again."""
+    growth = np.clip(1.1 * target_ess / np.maximum(result.ess[which], 1) - 1, 0.25, 1)
+    _run(chains, result, which, np.ceil(result.iterations[which] * growth).astype(int))
 
 
 def faults(result: Sample, target_ess: int) -> dict[str, np.ndarray]:
@@ -85,8 +82,8 @@ def _worst(draws: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     return ess.min(-1), r_hat.max(-1)
 
 
-def _extend(chains: Chains, result: Sample, which: np.ndarray, iterations: np.ndarray) -> None:
-    """Run more iterations, and give them their share of the kept draws."""
+def _run(chains: Chains, result: Sample, which: np.ndarray, iterations: np.ndarray) -> None:
+    """Run more iterations, and give them their share of the kept draws, evenly thinned."""
     num_draws = result.draws.shape[1]
     shares = np.ceil(num_draws * iterations / (result.iterations[which] + iterations)).astype(int)
     for chain, share in zip(which, shares, strict=True):
@@ -94,6 +91,7 @@ def _extend(chains: Chains, result: Sample, which: np.ndarray, iterations: np.nd
         result.draws[chain, :older] = result.draws[chain, np.arange(older) * num_draws // older]
     result.iterations[which] += iterations
 
+    ran = which
     while len(which):
         keep = np.minimum(shares, STRETCH)
         now = iterations * keep // shares
@@ -105,3 +103,6 @@ def _extend(chains: Chains, result: Sample, which: np.ndarray, iterations: np.nd
         result.saturated[which] += out.saturated
         more = shares > keep
         which, iterations, shares = which[more], (iterations - now)[more], (shares - keep)[more]
+
+    draws = result.draws if len(ran) == len(result.draws) else result.draws[ran]
+    result.ess[ran], result.r_hat[ran] = across_cores(_worst, draws, values=draws.size)

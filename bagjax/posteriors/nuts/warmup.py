@@ -62,6 +62,14 @@ def short_warmup(chains: Chains, target_accept: float, standard_step: float) -> 
     _tune_step(chains, 15, target_accept)
 
 
+def lockstep_depth(standard_step: float) -> int:
+    """A depth that suits most replicates. Under `vmap` every lane waits for the deepest tree."""
+    if standard_step >= SINGLE_STEP:
+        return 1
+    half_turn = np.log2(np.pi / max(standard_step, 1e-6) + 1)
+    return min(int(np.ceil(half_turn)) + (standard_step < ROUGH_STEP), MAX_TREE_DEPTH)
+
+
 def _tune_step(chains: Chains, iterations: int, target_accept: float) -> None:
     chains.stretch(chains.everyone, iterations, 1, target_accept)
 

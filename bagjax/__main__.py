@@ -1,0 +1,3 @@
+from bagjax.cli import app
+
+app(prog_name="bagjax")
