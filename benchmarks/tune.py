@@ -38,18 +38,16 @@ def reference(problem: str) -> str:
 
 def cheapest(problem: str, sampler: str) -> dict[str, Any]:
     peer, rich_metric = SAMPLERS[sampler]
-    if problem == "guprenat":
-        search = {"warmups": [200, 100], "most_draws": 1200, "replicates": 4}
-    else:
-        search = {"warmups": [250, 150, 100, 75, 50, 30], "most_draws": 800, "replicates": 24}
+    slow = problem == "guprenat"
     return launch(
         "tune",
-        240,
+        240 if slow else 90,
         problem=problem,
         peer=peer,
         rich_metric=rich_metric,
         reference=reference(problem),
-        **search,
+        warmups=[[150, 100, 75, 50, 30], [250, 400]],
+        most_draws=1000 if slow or problem == "radon" else 600,
     )
 
 

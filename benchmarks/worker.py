@@ -55,18 +55,22 @@ def reference(job: Job) -> Job:
 
 
 def tune(job: Job) -> Job:
-    """Shorten the warm-up until that stops paying. Each best so far is printed, in case of a timeout."""
+    """Shorten the warm-up until that stops paying, then try lengthening it.
+
+    Each best so far is printed at once, in case the time runs out.
+    """
     _use_float64()
     from benchmarks.peers import Effort
 
     best: Job = {"failed": "no warm-up reached the ESS and passed the accuracy check"}
-    setbacks = 0
-    for warmup in job["warmups"]:
-        found = _fewest_draws(job, Effort(warmup, job["most_draws"], job["rich_metric"]))
-        if found and found["seconds"] < best.get("seconds", np.inf):
-            best, setbacks = found, 0
+    for warmups in job["warmups"]:
+        for warmup in warmups:
+            found = _fewest_draws(job, Effort(warmup, job["most_draws"], job["rich_metric"]))
+            if not found or found["seconds"] > best.get("seconds", np.inf):
+                break
+            best = found
             print(json.dumps(best), flush=True)
-        elif (setbacks := setbacks + 1) == 2:
+        if "effort" in best and best["effort"].warmup < warmups[0]:
             break
     return best
 
@@ -75,8 +79,12 @@ def _fewest_draws(job: Job, effort: Any) -> Job | None:
     from benchmarks import accuracy, peers
 
     build = peers.PEERS[job["peer"]][0]
-    sets = _rows(job, job["replicates"])
-    draws = build(job["problem"], effort)(sets)
+    sampler, sets = build(job["problem"], effort), _rows(job, 24)
+    # Slow samplers are tuned on fewer replicates.
+    seconds, draws = _timed(partial(sampler, sets[:4]))
+    sets = sets[: int(np.clip(6 / seconds * 4, 4, 24)) // 2 * 2]
+    if len(sets) > 4:
+        draws = np.concatenate([draws, sampler(sets[4:])])
     for length in np.unique(np.geomspace(60, effort.draws, 40).round(-1).astype(int)).tolist():
         if np.median(accuracy.smallest_ess(draws[:, :length])) >= accuracy.TARGET_ESS:
             if _judge(job, draws[:, :length])["error"] > accuracy.MOST_ERROR:
@@ -122,15 +130,18 @@ def bagjax(job: Job) -> Job:
     result = {"cold": cold, "failed_replicates": len(fit.failed)}
     result |= _judge(job, side_by_side({k: v[:100] for k, v in fit.draws.items()}, leading=2))
     del fit
+    if job["slope"] is None:
+        # Lanes come in one width, so on a GPU the next replicate is priced as its share of a run.
+        warm = np.median([_timed(partial(whole_job, job["replicates"]))[0] for _ in range(job["repeat"])])
+        return result | {"warm": warm, "further": warm / job["replicates"]}
     # The cost of a further replicate is the slope between two runs with nothing left to compile.
     few, many = job["slope"]
     if job["repeat"] > 1:
         whole_job(few), whole_job(many)
-    times = np.median(
-        [[_timed(partial(whole_job, n))[0] for n in (few, many)] for _ in range(job["repeat"])], 0
-    )
-    further = (times[1] - times[0]) / (many - few)
-    return result | {"warm": times[1] + further * (job["replicates"] - many), "further": further}
+    runs = [[_timed(partial(whole_job, n))[0] for n in (few, many)] for _ in range(job["repeat"])]
+    short, long = np.median(runs, axis=0)
+    further = (long - short) / (many - few)
+    return result | {"warm": long + further * (job["replicates"] - many), "further": further}
 
 
 def default_fit(job: Job) -> Job:

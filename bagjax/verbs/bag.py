@@ -10,9 +10,8 @@ import pandas as pd
 from bagjax import runtime
 from bagjax.checks import listing, names_among
 from bagjax.posteriors.model.density import Density
-from bagjax.posteriors.model.inputs import read_inputs
 from bagjax.posteriors.model.rows import Choice
-from bagjax.posteriors.model.weighting import Method, Weighting, find_weighting
+from bagjax.posteriors.model.weighting import Method, Survey, Weighting, find_weighting
 from bagjax.posteriors.nuts.fits import fit_standard
 from bagjax.posteriors.nuts.placement import Programs
 from bagjax.posteriors.nuts.settings import Settings
@@ -80,10 +79,14 @@ def bag(
     settings = Settings(
         num_draws, target_ess, num_chains, num_standard_draws, target_accept, precision, vmap_width
     )
-    weighting = find_weighting(model, read_inputs(model, data), Choice(plate, sites, prior_sites))
+    survey = Survey.of(model, data, Choice(plate, sites, prior_sites))
+    kept = _kept_sites(survey, deterministic)
+    if not survey.may_mask_rows:
+        resampling.over(survey.rows.count)  # Refuses a bad size or counts before anything compiles.
+    weighting = find_weighting(survey)
     resampler = resampling.over(len(weighting.units))
     whole, resampled = Density.pair(weighting, resampler.sizes(), resampler.usual_support())
-    kept, bagged = _reported_sites(weighting, deterministic)
+    bagged = _bagged_sites(weighting, kept)
 
     programs = Programs(settings, resampler.num_bootstraps)
     with programs.compiling_ahead(resampled, resampler.counts(0)):
@@ -110,9 +113,8 @@ def bag(
     return fit
 
 
-def _reported_sites(weighting: Weighting, deterministic: Any) -> tuple[tuple[str, ...], ...]:
-    """The sites kept for the standard posterior, and those kept for the replicates."""
-    sites, rows = weighting.binding.sites, weighting.rows.count
+def _kept_sites(survey: Survey, deterministic: Any) -> tuple[str, ...]:
+    sites, rows = survey.sites, survey.rows.count
     computed = {name: shape for name, shape in sites.reported.items() if name not in sites.latent}
     if deterministic is not None:
         wanted = set(names_among("deterministic", deterministic, computed))
@@ -122,18 +124,21 @@ def _reported_sites(weighting: Weighting, deterministic: Any) -> tuple[tuple[str
             for name, shape in computed.items()
             if rows not in shape or math.prod(shape) <= _MOST_ROW_VALUES
         }
-    kept = tuple(
+    return tuple(
         name
         for name, shape in sites.reported.items()
         if (name in sites.latent or name in wanted) and math.prod(shape)
     )
+
+
+def _bagged_sites(weighting: Weighting, kept: tuple[str, ...]) -> tuple[str, ...]:
     bagged = tuple(name for name in kept if name not in weighting.moving)
     if not bagged:
         raise ValueError(
             f"Every latent site ({listing(kept)}) belongs to single rows, which differ between "
             "bootstrap data sets. Bagging needs a parameter that the rows share."
         )
-    return kept, bagged
+    return bagged
 
 
 def _notes(

@@ -16,7 +16,7 @@ from numpyro.infer.util import compute_log_probs
 
 from bagjax import runtime
 from bagjax.posteriors.model.inputs import PANDAS, Inputs
-from bagjax.posteriors.model.sites import Sites, Unsupported, find_sites
+from bagjax.posteriors.model.sites import Sites, Unsupported, find_sites, layers
 
 Arrays = dict[str, Any]
 
@@ -143,9 +143,9 @@ def finite_points(binding: Binding, rng: np.random.Generator, radii: list[float]
     """Random unconstrained points with a finite density, one of about each radius."""
     points = []
     for radius in radii:
-        for attempt in range(120):
+        for attempt in range(200):
             # Later attempts look both nearer and farther, for supports that depend on parameters.
-            width = radius * math.exp(rng.uniform(-1, 1) * attempt / 20)
+            width = radius if attempt < 5 else math.exp(rng.uniform(-5, 3.5))
             point = {
                 name: rng.uniform(-width, width, site.shape)
                 for name, site in binding.sites.latent.items()
@@ -180,11 +180,9 @@ def _no_finite_point(*attempts: Arrays) -> ValueError:
 
 def _mask(distribution: Any) -> Any:
     mask = jnp.asarray(True)
-    shape = distribution.batch_shape
-    while distribution is not None:
-        if isinstance(distribution, MaskedDistribution):
-            inner = jnp.broadcast_to(distribution._mask, distribution.batch_shape)
-            events = len(distribution.batch_shape) - len(shape)
-            mask &= inner.any(tuple(range(-events, 0))) if events > 0 else inner
-        distribution = getattr(distribution, "base_dist", None)
+    for layer in layers(distribution):
+        if isinstance(layer, MaskedDistribution):
+            inner = jnp.broadcast_to(layer._mask, layer.batch_shape)
+            events = len(layer.event_shape) - len(distribution.event_shape)
+            mask &= inner.any(tuple(range(events, 0)))
     return mask

@@ -4,7 +4,7 @@ Nothing here compiles or computes.
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -12,7 +12,7 @@ import jax
 import jax.numpy as jnp
 from jax.extend.core import Literal
 from numpyro import handlers
-from numpyro.distributions import Unit, biject_to
+from numpyro.distributions import MaskedDistribution, Unit, biject_to
 from numpyro.infer.util import compute_log_probs
 
 Shape = tuple[int, ...]
@@ -38,6 +38,7 @@ class Observed:
     value_shape: Shape  #: Of the observations, without event dimensions.
     plates: dict[str, int]  #: The axis of each plate that it lies in.
     is_factor: bool
+    is_masked: bool
     reads: frozenset[str] = frozenset()  #: The data entries that it depends on.
 
 
@@ -125,11 +126,16 @@ def _observed(site: dict[str, Any], shape: Shape) -> Observed:
         for frame in site["cond_indep_stack"]
         if frame.dim is not None and frame.size > 1 and -frame.dim <= len(shape)
     }
-    innermost = distribution
-    while hasattr(innermost, "base_dist"):
-        innermost = innermost.base_dist
     batch = value_shape[: len(value_shape) - len(distribution.event_shape)]
-    return Observed(shape, batch, plates, isinstance(innermost, Unit))
+    kinds = tuple(map(type, layers(distribution)))
+    return Observed(shape, batch, plates, Unit in kinds, MaskedDistribution in kinds)
+
+
+def layers(distribution: Any) -> Iterator[Any]:
+    """A distribution, and those that it expands, masks or transforms."""
+    while distribution is not None:
+        yield distribution
+        distribution = getattr(distribution, "base_dist", None)
 
 
 def _refuse_unless_continuous(site: dict[str, Any]) -> None:

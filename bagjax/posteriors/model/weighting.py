@@ -13,9 +13,9 @@ import numpy as np
 
 from bagjax.checks import listing
 from bagjax.posteriors.model.binding import Arrays, Binding, Terms, bind, finite_points, take_rows
-from bagjax.posteriors.model.inputs import Inputs
+from bagjax.posteriors.model.inputs import Inputs, read_inputs
 from bagjax.posteriors.model.rows import Choice, Rows, find_rows
-from bagjax.posteriors.model.sites import Unsupported
+from bagjax.posteriors.model.sites import Sites, Unsupported
 
 
 class Method(enum.Enum):
@@ -37,11 +37,34 @@ class Weighting:
     moving: frozenset[str] = frozenset()
 
 
-def find_weighting(model: Callable[..., Any], inputs: Inputs, choice: Choice) -> Weighting:
-    *faster, meant = bind(model, inputs)
-    rows = find_rows(meant.sites, choice) if not faster else find_rows(faster[0].sites, choice)
-    trial = _Trial(faster[0] if faster else meant, rows, inputs)
-    if faster and not trial.means_the_same_as(meant):
+@dataclass(frozen=True, eq=False)
+class Survey:
+    """All that is known of a model before anything compiles."""
+
+    inputs: Inputs
+    choice: Choice
+    bindings: list[Binding]
+    rows: Rows
+
+    @classmethod
+    def of(cls, model: Callable[..., Any], data: Any, choice: Choice) -> "Survey":
+        inputs = read_inputs(model, data)
+        bindings = bind(model, inputs)
+        return cls(inputs, choice, bindings, find_rows(bindings[0].sites, choice))
+
+    @property
+    def sites(self) -> Sites:
+        return self.bindings[0].sites
+
+    @property
+    def may_mask_rows(self) -> bool:
+        return all(self.sites.observed[name].is_masked for name in self.rows.sites)
+
+
+def find_weighting(survey: Survey) -> Weighting:
+    inputs, choice, meant = survey.inputs, survey.choice, survey.bindings[-1]
+    trial = _Trial(survey.bindings[0], survey.rows, inputs)
+    if len(survey.bindings) > 1 and not trial.means_the_same_as(meant):
         trial = _Trial(meant, find_rows(meant.sites, choice), inputs)
     weighting = trial.gather() or trial.repeat() or trial.in_place(choice.sites is not None)
     _refuse_effect_for_each_row(weighting, inputs)

@@ -13,7 +13,7 @@ from bagjax.posteriors.nuts.chains import State, pick, put
 from bagjax.posteriors.nuts.metric import Metric, refit_to_draws
 from bagjax.posteriors.nuts.placement import Programs
 from bagjax.posteriors.nuts.posterior import NutsPosterior
-from bagjax.posteriors.nuts.sampling import default_draws
+from bagjax.posteriors.nuts.sampling import default_draws, planned_iterations
 from bagjax.posteriors.nuts.warmup import ROUGH_STEP, full_warmup, lockstep_depth, short_warmup
 from bagjax.resample import random_stream
 
@@ -56,11 +56,14 @@ class StandardRun:
             metric = Metric(state.metric.dense, state.metric.scale[local], coupling)
             return state._replace(position=position[origins], metric=metric)
 
+        num_draws = settings.num_draws or default_draws(density.dimension, settings.target_ess)
+        ess, iterations = (self.solutions["statistics"][k][guides] for k in ("ess_bulk", "iterations"))
         return replace(
             self.posterior,
             density=density,
             purpose="replicate",
-            num_draws=settings.num_draws or default_draws(density.dimension, settings.target_ess),
+            num_draws=num_draws,
+            iterations=planned_iterations(ess, iterations, num_draws, settings.ess_for(num_draws)),
             reported=reported,
             start=start,
             warm_up=lambda chains: short_warmup(chains, settings.target_accept, step),

@@ -4,6 +4,7 @@ Every setting is an array, so that the standard fit, the replicates, warm-up and
 one compiled program. The chain moves in whitened coordinates whose origin is its starting point.
 """
 
+import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -79,7 +80,7 @@ def advance(potential: Potential, first_potential: Potential, request: Request) 
         )
         state = IntegratorState(tree.z_proposal, None, tree.z_proposal_pe, tree.z_proposal_grad)
         accept = tree.sum_accept_probs / tree.num_proposals
-        tuning = tune(request.target_accept - accept, tuning)
+        tuning = tune(_wanted_acceptance(step, request) - accept, tuning)
         step, settled = jnp.where(
             adapting, jnp.minimum(jnp.exp(jnp.stack(tuning[:2])), MAX_STEP), request.step
         )
@@ -125,6 +126,15 @@ def idle(request: Request) -> Stretch:
     rows = jnp.zeros((STRETCH, len(request.position)), request.position.dtype)
     zero = jnp.zeros_like(request.step)
     return Stretch(rows, rows, request.step, zero, zero, zero, zero, zero)
+
+
+def _wanted_acceptance(step: jax.Array, request: Request) -> jax.Array:
+    """Long steps must be accepted more often, the fewer coordinates share the blame.
+
+    In few dimensions a rejection means a skewed tail, in which long steps would stick.
+    """
+    strict = 1 - 0.04 * math.sqrt(len(request.position))
+    return jnp.where(step > 0.8, jnp.maximum(request.target_accept, strict), request.target_accept)
 
 
 def _depth_limit(step: jax.Array, request: Request) -> jax.Array:

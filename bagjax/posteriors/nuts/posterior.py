@@ -33,6 +33,7 @@ class NutsPosterior:
     reported: tuple[str, ...]
     start: Callable[[int, Selection], State]
     warm_up: Callable[[Chains], None]
+    iterations: int = 0  #: The fewest to sample for, if that is more than `num_draws`.
     lockstep_depth: int = MAX_TREE_DEPTH
     keep_state: bool = False
     attempt: int = 0
@@ -67,7 +68,7 @@ class NutsPosterior:
         else:
             chains.max_depth = self.lockstep_depth if self.lockstep else MAX_TREE_DEPTH
             self.warm_up(chains)
-        result = sampling.begin(chains, self.num_draws)
+        result = sampling.begin(chains, self.num_draws, max(self.iterations, self.num_draws))
         chains.max_depth = MAX_TREE_DEPTH
         self._finish(chunk, chains, result)
 

@@ -33,16 +33,24 @@ def default_draws(dimension: int, target_ess: int) -> int:
     The smallest of many estimates of ESS lies far below their mean, so this grows with dimension.
     """
     log = math.log(dimension)
-    return 10 * round((1.15 * target_ess + 25 * log + 4 * log**2) / 10 + 0.25)
+    return 10 * round(max(1.15 * target_ess + 25 * log + 4 * log**2, 1.6 * target_ess) / 10)
 
 
-def begin(chains: Chains, num_draws: int) -> Sample:
-    """Run each chain for as many iterations as it keeps draws."""
+def planned_iterations(ess: np.ndarray, iterations: np.ndarray, draws: int, target_ess: int) -> int:
+    """How long to run chains that mix like these, so that most need not run on.
+
+    Running on dilutes the excursion that prompted it, which narrows the tails a little.
+    """
+    needed = 1.4 * target_ess * np.median(iterations / np.maximum(ess, 1))
+    return int(np.clip(needed, draws, _MOST_THINNING / 2 * draws))
+
+
+def begin(chains: Chains, num_draws: int, iterations: int) -> Sample:
     count = len(chains.keys)
     result = Sample(
         np.empty((count, num_draws, chains.state.position.shape[1])), *np.zeros((6, count))
     )
-    _run(chains, result, chains.everyone, np.full(count, num_draws))
+    _run(chains, result, chains.everyone, np.full(count, iterations))
     return result
 
 

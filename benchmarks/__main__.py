@@ -1,0 +1,88 @@
+"""Time bagjax and its peers on the five models, and print the tables of docs/benchmarks.md."""
+
+import argparse
+import importlib.util
+import json
+import math
+import subprocess
+import sys
+from pathlib import Path
+from typing import Any
+
+from benchmarks.launch import launch
+from benchmarks.report import report
+from benchmarks.tune import EFFORTS, MODELS, reference
+
+#: Each peer, and the tuned samplers that it may use. It takes the cheapest of those.
+PEERS = {
+    "numpyro-threads-diagonal": ("numpyro-diagonal",),
+    "numpyro-threads-dense": ("numpyro-dense",),
+    "numpyro-vmap": ("numpyro-diagonal", "numpyro-dense"),
+    "numpyro-loop": ("numpyro-diagonal", "numpyro-dense"),
+    "nutpie-numba-diagonal": ("nutpie-diagonal",),
+    "nutpie-numba-low-rank": ("nutpie-low-rank",),
+    "nutpie-jax": ("nutpie-diagonal", "nutpie-low-rank"),
+}
+#: A peer that would take longer than this for all replicates is timed on fewer.
+SECONDS_A_PEER = 12
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
+    parser.add_argument("--models", nargs="+", choices=MODELS, default=MODELS)
+    parser.add_argument("--peers", nargs="*", choices=[*PEERS, "default-fit"])
+    parser.add_argument("--replicates", type=int, help="B: 100 on a CPU and 1000 on a GPU")
+    parser.add_argument("--limit", type=float, default=900, help="seconds for one measurement")
+    parser.add_argument("--out", type=Path, default=Path("build/benchmark.json"))
+    options = parser.parse_args()
+
+    device = _device()
+    on_cpu = device.lower() == "cpu"
+    replicates = options.replicates or (100 if on_cpu else 1000)
+    # On a GPU the other peers fit one replicate at a time, or do not use it.
+    default_peers = [*PEERS, "default-fit"] if on_cpu else ["numpyro-vmap"]
+    peers = default_peers if options.peers is None else options.peers
+    results: dict[str, Any] = {"device": device, "replicates": replicates, "models": {}}
+    options.out.parent.mkdir(parents=True, exist_ok=True)
+    for problem in options.models:
+        for name in ["bagjax", *peers]:
+            found = _measure(problem, name, replicates, on_cpu, options.limit)
+            results["models"].setdefault(problem, {})[name] = found
+            options.out.write_text(json.dumps(results, indent=1))
+            print(problem, name, found, file=sys.stderr, flush=True)
+    print(report(results))
+
+
+def _measure(problem: str, name: str, replicates: int, on_cpu: bool, limit: float) -> Any:
+    job = {"problem": problem, "reference": reference(problem)}
+    if name == "default-fit":
+        return launch("default_fit", limit, **job)
+    if name == "bagjax":
+        slow = problem == "guprenat"
+        slope = None if not on_cpu else (2, 12) if slow else (10, 10 + replicates)
+        return launch("bagjax", limit, replicates=replicates, slope=slope, repeat=3 - 2 * slow, **job)
+    if name.startswith("nutpie") and not importlib.util.find_spec("nutpie"):
+        return {"failed": "nutpie is not installed"}
+    tuned = [json.loads(EFFORTS.read_text())[problem][sampler] for sampler in PEERS[name]]
+    best = min(tuned, key=lambda found: found.get("seconds", math.inf))
+    if "failed" in best:
+        return {"failed": f"in tuning, {best['failed']}"}
+    timed = replicates
+    if on_cpu:
+        slower = 1 if "threads" in name or "numba" in name else 3
+        timed = min(replicates, max(4, int(SECONDS_A_PEER / best["seconds"] / slower) // 2 * 2))
+    found = launch("peer", limit, peer=name, effort=best["effort"], replicates=timed, **job)
+    if "failed" not in found:
+        for time in ("cold", "warm"):
+            found[time] += (replicates - timed) * found["further"]
+    return found | {"timed": timed, "effort": best["effort"]}
+
+
+def _device() -> str:
+    # Asked in another process, so that this one holds no GPU memory.
+    code = "import jax; print(jax.devices()[0].device_kind)"
+    return subprocess.check_output([sys.executable, "-c", code], text=True).strip()
+
+
+if __name__ == "__main__":
+    main()

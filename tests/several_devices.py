@@ -1,0 +1,23 @@
+"""Run by test_engine.py, in a process with three virtual devices."""
+
+import jax
+
+from bagjax.posteriors.nuts.program import Program
+from tests.support import assert_exact, bag, exact_regression, flat, regression, regression_data
+
+if __name__ == "__main__":
+    used = set()
+    advance = Program.advance
+
+    def recording(self, loaded, *arguments):
+        used.add((*loaded.weight.devices(), self.lanes, self.lockstep))
+        return advance(self, loaded, *arguments)
+
+    Program.advance = recording
+    data = regression_data()
+    fit = bag(regression, data, num_bootstraps=119, vmap_width=119)
+
+    assert {(device, 40, True) for device in jax.devices()} <= used
+    assert len(jax.devices()) == 3
+    assert fit.diagnostics["ess_bulk"].median() >= 100
+    assert_exact(flat(fit.draws, ["beta", "variance"]), *exact_regression(**data, counts=fit.counts))

@@ -1,0 +1,60 @@
+import numpy as np
+import pytest
+
+from bagjax import reduce
+from bagjax.diagnose import mixing
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_reductions_are_those_of_the_pooled_draws(seed, monkeypatch):
+    monkeypatch.setattr(reduce, "_VALUES_AT_ONCE", 2000)  # Several blocks, across sites.
+    rng = np.random.default_rng(seed)
+    shape = tuple(rng.integers(5, 30, 2))
+    sites = [1e9 + rng.gamma(2, size=shape), rng.normal(size=(*shape, 2, 7)), np.ones(shape)]
+    draws = np.concatenate([site.reshape(*shape, -1) for site in sites], axis=2)
+    pooled = draws.reshape(-1, 16)
+
+    found = reduce.marginals(sites, [0.05, 0.5, 0.9])
+    np.testing.assert_allclose(found.mean, pooled.mean(0), 1e-12, 1e-12)
+    np.testing.assert_allclose(found.within + found.between, pooled.var(0), 1e-5, 1e-20)
+    np.testing.assert_allclose(found.between, draws.mean(1).var(0), 1e-4, 1e-20)
+    np.testing.assert_allclose(found.quantiles, np.quantile(pooled, [0.05, 0.5, 0.9], axis=0).T)
+    within, between = reduce.covariances(draws)
+    np.testing.assert_allclose(within + between, np.cov(pooled.T, ddof=0), atol=1e-5)
+    np.testing.assert_allclose(between, np.cov(draws.mean(1).T, ddof=0), atol=1e-5)
+
+
+def test_monte_carlo_errors_are_the_spread_over_repeats():
+    rng = np.random.default_rng(0)
+    repeats = 600
+    draws = rng.normal(size=(100, 1, repeats)) + rng.normal(size=(100, 50, repeats))
+    found = reduce.marginals([draws], [0.05])
+    for estimate, error in [
+        (found.mean, found.mean_error),
+        (np.sqrt(found.within + found.between), found.sd_error),
+        (found.quantiles, found.quantile_errors),
+    ]:
+        assert np.sqrt(np.mean(error**2)) / estimate.std() == pytest.approx(1, abs=4 / np.sqrt(2 * repeats))
+
+
+@pytest.mark.parametrize("chains", [1, 4])
+def test_ess_and_r_hat_match_arviz(chains):
+    arviz = pytest.importorskip("arviz")
+    draws = np.random.default_rng(0).normal(size=(chains, 301, 5))
+    for t in range(1, 301):
+        draws[:, t] += np.array([-0.4, 0, 0.5, 0.8, 0.3]) * draws[:, t - 1]
+    draws[..., 4] = draws[..., 4].round()
+
+    found = mixing(draws)
+    np.testing.assert_allclose(found.ess, [arviz.ess(draws[..., j]) for j in range(5)], rtol=0.01)
+    if chains > 1:
+        expected = [arviz.rhat(draws[..., j], method="z_scale") for j in range(5)]
+        np.testing.assert_allclose(found.r_hat, expected, rtol=1e-6)
+
+
+def test_a_chain_that_is_stuck_or_not_finite_has_no_effective_draws():
+    draws = np.random.default_rng(0).normal(size=(1, 100, 2))
+    draws[..., 0], draws[0, 3, 1] = 1, np.nan
+    found = mixing(draws)
+    assert (found.ess == 0).all()
+    assert np.isinf(found.r_hat).all()

@@ -1,0 +1,360 @@
+"""Ways to write a model: each gives the density of the resampled data, or is refused."""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import numpyro
+import numpyro.distributions as dist
+import pandas as pd
+import pytest
+from numpyro import deterministic, factor, handlers, plate, sample
+from numpyro.contrib.control_flow import scan
+from numpyro.infer.util import potential_energy
+
+from bagjax.posteriors.model.density import Density
+from bagjax.posteriors.model.rows import Choice
+from bagjax.posteriors.model.weighting import Method, Survey, find_weighting
+from bagjax.resample import Resampling
+from tests.support import bag
+
+N = 12
+RNG = np.random.default_rng(0)
+X, Y, Y2 = RNG.normal(size=(3, N))
+TABLE, SQUARE = RNG.normal(size=(N, 3)), RNG.normal(size=(N, N))
+GROUP, MASK = np.arange(N) % 3, np.arange(N) % 4 > 0
+
+
+class Case(NamedTuple):
+    model: Any
+    data: dict
+    outcome: Any  #: The method, or what the refusal says.
+    keywords: dict
+    rows: Any  #: The entries that hold rows, if not all arrays do.
+
+
+CASES = {}
+
+
+def case(outcome, data=None, rows=None, **keywords):
+    def register(model):
+        name = "-".join([model.__name__, *keywords])
+        CASES[name] = Case(model, {"x": X, "y": Y} if data is None else data, outcome, keywords, rows)
+        return model
+
+    return register
+
+
+def line(x):
+    return sample("a", dist.Normal()) + sample("b", dist.Normal()) * x
+
+
+@case(Method.GATHER)
+def no_plate(x, y):
+    sample("y", dist.Normal(line(x), sample("s", dist.HalfNormal())), obs=y)
+
+
+@case(Method.GATHER, {"x": X, "y": Y, "n": N})
+def size_as_argument(x, y, n):
+    mean = line(x)
+    with plate("rows", n):
+        sample("y", dist.Normal(deterministic("mean", mean)), obs=y)
+
+
+@case(Method.IN_PLACE)
+def size_built_in(x, y):
+    mean = line(x)
+    with plate("rows", N):
+        sample("y", dist.Normal(mean), obs=y)
+
+
+@case(Method.GATHER, {"x": X[:, None], "y": Y[:, None]})
+def columns(x, y):
+    sample("y", dist.Normal(line(x)), obs=y)
+
+
+@case(Method.GATHER, {"x": SQUARE, "y": Y, "centre": Y2}, rows=["x", "y"])
+def as_many_coefficients_as_rows(x, y, centre):
+    sample("y", dist.Normal(x @ sample("beta", dist.Normal(centre))), obs=y)
+
+
+@case(Method.IN_PLACE, {"group": GROUP, "y": Y})
+def counts_its_groups(group, y):
+    effect = sample("effect", dist.Normal().expand([len(np.unique(group))]))
+    sample("y", dist.Normal(effect[group]), obs=y)
+
+
+@case(Method.IN_PLACE, {"table": pd.DataFrame({"x": X, "y": Y})})
+def takes_a_data_frame(table):
+    sample("y", dist.Normal(line(table["x"].values)), obs=table["y"].values)
+
+
+@case(Method.REPEAT)
+def centres(x, y):
+    sample("y", dist.Normal(line((x - x.mean()) / x.std())), obs=y)
+
+
+@case(Method.REPEAT)
+def scales_by_the_largest(x, y):
+    sample("y", dist.Normal(line(x / jnp.abs(x).max())), obs=y)
+
+
+@case(Method.REPEAT)
+def prior_from_the_data(x, y):
+    sample("y", dist.Normal(sample("a", dist.Normal(y.mean(), 2 * y.std())) + x), obs=y)
+
+
+@case(Method.REPEAT)
+def prior_from_the_size(x, y):
+    sample("y", dist.Normal(sample("b", dist.Normal(0, len(y) ** -0.5)) * x), obs=y)
+
+
+@case(Method.GATHER, {"x": X, "y": Y, "w": np.abs(Y2)})
+def own_scale(x, y, w):
+    mean = line(x)
+    with handlers.scale(scale=w):
+        sample("y", dist.Normal(mean), obs=y)
+
+
+@case(Method.GATHER, {"x": X, "y": Y, "seen": MASK})
+def own_mask(x, y, seen):
+    mean = line(x)
+    with plate("rows", len(y)), handlers.mask(mask=seen):
+        sample("y", dist.Normal(mean), obs=y)
+
+
+@case(Method.GATHER)
+def factor_for_each_row(x, y):
+    factor("loss", -jnp.abs(y - line(x)))
+
+
+@case(Method.GATHER)
+def penalties(x, y):
+    beta = sample("beta", dist.Normal().expand([2]))
+    factor("lasso", -jnp.abs(beta))
+    sample("sum_to_zero", dist.Normal(beta.sum(), 0.1), obs=0.0)
+    sample("y", dist.Normal(beta[0] + beta[1] * x), obs=y)
+
+
+@case(Method.GATHER, {"x": X, "y": Y, "v": Y2})
+def two_responses(x, y, v):
+    mean = line(x)
+    sample("y", dist.Normal(mean), obs=y)
+    sample("v", dist.Laplace(mean), obs=v)
+
+
+@case(Method.GATHER, {"y": TABLE})
+def vector_valued(y):
+    sample("y", dist.Normal(sample("mu", dist.Normal().expand([3]))), obs=y)
+
+
+@case(Method.GATHER)
+def dependent_support(x, y):
+    top = sample("top", dist.Exponential())
+    sample("y", dist.Normal(sample("b", dist.Uniform(0, top)) * x), obs=y)
+
+
+@case(Method.GATHER, {"y": Y})
+def mixture(y):
+    share = sample("share", dist.Dirichlet(np.ones(2)))
+    parts = dist.Normal(sample("mu", dist.Normal().expand([2])))
+    sample("y", dist.MixtureSameFamily(dist.Categorical(share), parts), obs=y)
+
+
+@case(Method.REPEAT)
+def latent_in_the_plate(x, y):
+    mean = line(x)
+    with plate("rows", len(y)):
+        sample("y", dist.Normal(sample("z", dist.Normal(mean, 2))), obs=y)
+
+
+@case(Method.REPEAT)
+def latent_outside_the_plate(x, y):
+    mean = line(x) + sample("z", dist.Normal().expand([N]).to_event(1))
+    with plate("rows", N):
+        sample("y", dist.Normal(mean), obs=y)
+
+
+@case(Method.GATHER)
+def scans_independent_rows(x, y):
+    b = sample("b", dist.Normal())
+    scan(lambda _, row: (None, sample("y", dist.Normal(b * row[0]), obs=row[1])), None, (x, y))
+
+
+@case(Method.GATHER, {"y": TABLE}, plate="people")
+@case("plate=", {"y": TABLE})
+def nested_plates(y):
+    mu = sample("mu", dist.Normal())
+    with plate("people", len(y), dim=-2), plate("items", 3, dim=-1):
+        sample("y", dist.Normal(mu), obs=y)
+
+
+@case(Method.GATHER, {"y": Y, "v": Y2}, sites=["y", "v"])
+@case(Method.GATHER, {"y": Y, "v": Y2}, rows=["y"], prior_sites="v")
+@case("'y' and 'v' .* separate data sets", {"y": Y, "v": Y2})
+def equal_lengths(y, v):
+    mu = sample("mu", dist.Normal())
+    sample("y", dist.Normal(mu), obs=y)
+    sample("v", dist.Normal(mu), obs=v)
+
+
+@case(Method.GATHER, {"y": Y, "v": Y2[:5]}, rows=["y"], sites="y")
+@case("'y' has 12, 'v' has 5", {"y": Y, "v": Y2[:5]})
+def two_data_sets(y, v):
+    equal_lengths(y, v)
+
+
+@case("'y' gives one log-probability.*to_event")
+def to_event_over_rows(x, y):
+    sample("y", dist.Normal(line(x)).to_event(1), obs=y)
+
+
+@case("'loss' gives one log-probability")
+def summed_factor(x, y):
+    factor("loss", -jnp.sum((y - line(x)) ** 2))
+
+
+@case("'extra' gives one log-probability")
+def summed_factor_beside_rows(x, y):
+    mean = line(x)
+    sample("y", dist.Normal(mean), obs=y)
+    factor("extra", -jnp.sum(mean**2))
+
+
+@case("'y' gives one log-probability")
+def gaussian_process(x, y):
+    kernel = jnp.exp(-((x - x[:, None]) ** 2) / sample("length", dist.LogNormal()))
+    sample("y", dist.MultivariateNormal(0, kernel + jnp.eye(len(x))), obs=y)
+
+
+@case(r"'y' broadcasts to a table of shape \(12, 12\)")
+def column_against_vector(x, y):
+    sample("y", dist.Normal(line(x)), obs=y[:, None])
+
+
+@case("'class' is discrete.*MixtureSameFamily")
+def enumerates(x, y):
+    mu = sample("mu", dist.Normal().expand([2]))
+    with plate("rows", len(y)):
+        which = sample("class", dist.Bernoulli(0.5), infer={"enumerate": "parallel"})
+        sample("y", dist.Normal(mu[which]), obs=y)
+
+
+@case("'y' uses obs_mask")
+def imputes(x, y):
+    mean = line(x)
+    with plate("rows", len(y)):
+        sample("y", dist.Normal(mean), obs=y, obs_mask=MASK)
+
+
+@case("'rows' has a subsample_size")
+def subsamples(x, y):
+    a = sample("a", dist.Normal())
+    with plate("rows", len(y), subsample_size=4) as rows:
+        sample("y", dist.Normal(a), obs=y[rows])
+
+
+@case("site 'y' cannot be matched", {"y": Y})
+def lags_itself(y):
+    sample("y", dist.Normal(line(y[:-1])), obs=y[1:])
+
+
+@case("site 'y' cannot be matched", {"y": Y})
+def scans_a_recursion(y):
+    b = sample("b", dist.Normal())
+    scan(lambda last, now: (sample("y", dist.Normal(b * last), obs=now), None), 0.0, y)
+
+
+@case("'level' has an entry for each", {"y": Y})
+def state_space(y):
+    sample("y", dist.Normal(sample("level", dist.GaussianRandomWalk(1.0, len(y)))), obs=y)
+
+
+@case("'z' has an entry for each", {})
+def hidden_data_with_latents():
+    sample("y", dist.Normal(line(X) + sample("z", dist.Normal().expand([N]))), obs=Y)
+
+
+@case("'z' has an entry for each row", {"row": np.arange(N), "y": Y})
+def latent_by_row_number(row, y):
+    sample("y", dist.Normal(line(0) + sample("z", dist.Normal().expand([N]))[row]), obs=y)
+
+
+@case("no observed site", {"x": X})
+def forgets_the_response(x, y=None):
+    sample("y", dist.Normal(line(x)), obs=y)
+
+
+def densities(model, data, size="N", **keywords):
+    weighting = find_weighting(Survey.of(model, data, Choice(**keywords)))
+    resampler = Resampling(3, size).over(len(weighting.units))
+    return Density.pair(weighting, resampler.sizes(), resampler.usual_support())[1], resampler
+
+
+def value_and_gradient(potential, position):
+    return np.append(*jax.jit(jax.value_and_grad(potential))(position))
+
+
+@pytest.mark.parametrize("name", [k for k, c in CASES.items() if isinstance(c.outcome, Method)])
+def test_weighted_density_is_that_of_the_resampled_data(name):
+    model, data, method, keywords, rows = CASES[name]
+    built_in = name in ("size_built_in", "latent_outside_the_plate")
+    density, resampler = densities(model, data, "N" if built_in else "2N", **keywords)
+    assert density.method is method
+
+    counts = resampler.counts(0)
+    drawn = np.repeat(np.flatnonzero(data.get("seen", np.ones(N))), counts)
+    resampled = {
+        key: value.take(drawn, axis=0) if key in (rows or data) and np.ndim(value) else value
+        for key, value in data.items()
+    } | ({"n": len(drawn)} if "n" in data else {})
+    position = np.random.default_rng(1).normal(size=density.dimension)
+    with jax.enable_x64():
+        expected = value_and_gradient(
+            lambda x: potential_energy(model, (), resampled, density.unflatten(x)), position
+        )
+        forms = [(density, None), (density.for_many_lanes(), None)]
+        if method is Method.GATHER:
+            forms.append((density, min(np.count_nonzero(counts) + 1, N)))
+        for form, length in forms:
+            arrays, selection = jax.device_put((form.arrays, form.select(counts)))
+            found = value_and_gradient(form.potential(arrays, selection, length), position)
+            np.testing.assert_allclose(found, expected, rtol=1e-9, atol=1e-9)
+
+
+@pytest.mark.parametrize("name", [k for k, c in CASES.items() if isinstance(c.outcome, str)])
+def test_refusals_name_the_site(name):
+    model, data, message, keywords, _ = CASES[name]
+    with pytest.raises(ValueError, match=message):
+        bag(model, data, **keywords)
+
+
+@pytest.mark.parametrize("data", [{}, {"y": Y}])
+def test_data_outside_the_arguments_stay_with_their_rows(data):
+    def model(y=Y):
+        sample("y", dist.Normal(line(X)), obs=y)
+
+    density, resampler = densities(model, data)
+    counts, (a, b) = resampler.counts(0), (0.3, -0.8)
+    with jax.enable_x64():
+        potential = density.potential(density.arrays, density.select(counts))
+        found = potential(jnp.array([a, b])) - potential(jnp.zeros(2))
+    expected = (counts @ ((Y - a - b * X) ** 2 - Y**2) + a**2 + b**2) / 2
+    np.testing.assert_allclose(found, expected)
+
+
+def test_pandas_statistics_keep_their_meaning():
+    """`X.std()` is by column for a DataFrame, and one number for an array."""
+
+    def model(X, y):
+        beta = numpyro.sample("beta", dist.Normal().expand([3]))
+        sample("y", dist.Normal(jnp.asarray(X / X.std()) @ beta), obs=y)
+
+    with pytest.raises(ValueError, match="statistics"):
+        bag(model, {"X": pd.DataFrame(TABLE), "y": Y})
+
+
+def test_a_fixed_plate_cannot_take_another_bootstrap_size():
+    with pytest.raises(ValueError, match=r"'z'.*plate's size from the data"):
+        bag(latent_outside_the_plate, {"x": X, "y": Y}, bootstrap_size="2N")
