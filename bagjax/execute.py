@@ -77,6 +77,9 @@ def run(
             solved = posterior.solve(Chunk(indices[part], counts, device, cancelled))
         finally:
             idle.put(device)
+        if len(parts) == 1:
+            solutions.update(solved)
+            return len(indices)
         with storing:
             if not solutions:
                 solutions.update(jax.tree.map(lambda a: _room_for(len(indices), a), solved))
@@ -135,7 +138,7 @@ def _parts(total: int, capacity: int, workers: Sequence[Any]) -> list[slice]:
     even = math.ceil(total / (len(workers) * math.ceil(total / (capacity * len(workers)))))
     parts, start = [], 0
     while start < total:
-        shrinking = min(capacity, math.ceil((total - start) / (2 * len(workers))))
+        shrinking = min(capacity, math.ceil(max(total - start, total / 4) / (2 * len(workers))))
         size = shrinking if workers[0].platform == "cpu" else even
         parts.append(slice(start, min(start + size, total)))
         start += size

@@ -5,6 +5,7 @@ That takes in the error of each replicate's own draws too.
 """
 
 from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
 import jax
@@ -13,7 +14,7 @@ import numpy as np
 
 from bagjax import runtime
 
-_VALUES_AT_ONCE = 2**22
+_VALUES_AT_ONCE = 2**20
 
 
 class Marginals(NamedTuple):
@@ -34,13 +35,16 @@ def marginals(sites: Sequence[np.ndarray], probabilities: Sequence[float]) -> Ma
     places = [(site, j) for site in columns for j in range(site.shape[2])]
     replicates, draws = columns[0].shape[:2]
     width = min(len(places), max(1, _VALUES_AT_ONCE // (replicates * draws)))
-    block = np.zeros((width, replicates, draws))
-    pieces = []
-    for start in range(0, len(places), width):
+
+    def reduce_block(start: int) -> Marginals:
+        block = np.zeros((width, replicates, draws))
         _fill(block, places[start : start + width])
         # XLA sorts many times slower than NumPy on a CPU.
         ordered = np.sort(block.reshape(width, -1))
-        pieces.append(_run(_marginals, block, ordered, np.asarray(probabilities, float)))
+        return Marginals(*_run(_marginals, block, ordered, np.asarray(probabilities, float)))
+
+    with ThreadPoolExecutor(runtime.num_cores()) as pool:
+        pieces = list(pool.map(reduce_block, range(0, len(places), width)))
     return Marginals(*(np.concatenate(part)[: len(places)] for part in zip(*pieces, strict=True)))
 
 

@@ -92,7 +92,7 @@ def signature(arguments: Any) -> Hashable:
 
 def _compiler_options(device: Any, quick: bool) -> dict[str, Any]:
     if device.platform != "cpu":
-        return eval(os.environ.get("GO", "{}"))
+        return {}
     options: dict[str, Any] = {"xla_backend_optimization_level": 0} if quick else {}
     if jax.__version_info__ < (0, 11):
         # The older emitters compile a third faster and run as fast. JAX 0.11 removed them.

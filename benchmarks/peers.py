@@ -211,13 +211,12 @@ def nutpie_numba(problem: str, effort: Effort) -> Sampler:
     return lambda sets: np.stack(_in_threads(fit, range(len(sets)), sets))
 
 
-#: Each peer's builder, and the tuned efforts that it may use. It takes the fastest of those.
-PEERS: dict[str, tuple[Callable[[str, Effort], Sampler], tuple[str, ...]]] = {
-    "numpyro-threads-diagonal": (numpyro_threads, ("numpyro-diagonal",)),
-    "numpyro-threads-dense": (numpyro_threads, ("numpyro-dense",)),
-    "numpyro-vmap": (numpyro_vmap, ("numpyro-diagonal", "numpyro-dense")),
-    "numpyro-loop": (partial(_in_processes, _mcmc_run), ("numpyro-diagonal", "numpyro-dense")),
-    "nutpie-numba-diagonal": (nutpie_numba, ("nutpie-diagonal",)),
-    "nutpie-numba-low-rank": (nutpie_numba, ("nutpie-low-rank",)),
-    "nutpie-jax": (partial(_in_processes, _nutpie_jax), ("nutpie-diagonal", "nutpie-low-rank")),
+PEERS: dict[str, Callable[[str, Effort], Sampler]] = {
+    "numpyro-threads-diagonal": numpyro_threads,
+    "numpyro-threads-dense": numpyro_threads,
+    "numpyro-vmap": numpyro_vmap,
+    "numpyro-loop": partial(_in_processes, _mcmc_run),
+    "nutpie-numba-diagonal": nutpie_numba,
+    "nutpie-numba-low-rank": nutpie_numba,
+    "nutpie-jax": partial(_in_processes, _nutpie_jax),
 }

@@ -78,7 +78,7 @@ def tune(job: Job) -> Job:
 def _fewest_draws(job: Job, effort: Any) -> Job | None:
     from benchmarks import accuracy, peers
 
-    build = peers.PEERS[job["peer"]][0]
+    build = peers.PEERS[job["peer"]]
     sampler, sets = build(job["problem"], effort), _rows(job, 24)
     # Slow samplers are tuned on fewer replicates.
     seconds, draws = _timed(partial(sampler, sets[:4]))
@@ -99,7 +99,7 @@ def peer(job: Job) -> Job:
     _use_float64()
     from benchmarks import peers
 
-    sampler = peers.PEERS[job["peer"]][0](job["problem"], peers.Effort(*job["effort"]))
+    sampler = peers.PEERS[job["peer"]](job["problem"], peers.Effort(*job["effort"]))
 
     def whole_job() -> np.ndarray:
         draws = sampler(_rows(job, job["replicates"]))

@@ -74,8 +74,8 @@ class NutsPosterior:
 
         draws = chains.program.values(chains.rows, result.draws, self.reported)
         faults = sampling.faults(result, self._target_ess)
-        for values in draws.values():
-            faults["not finite"] |= ~np.isfinite(values).reshape(len(values), -1).all(axis=1)
+        finite = [np.isfinite(v).reshape(len(v), -1).all(axis=1) for v in draws.values()]
+        faults["not finite"] = ~np.all(finite, axis=0)
         statistics = {
             "ess_bulk": result.ess,
             "r_hat": result.r_hat,

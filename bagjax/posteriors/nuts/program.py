@@ -56,12 +56,19 @@ class Program:
         """The named sites at draws shaped (chain, draw, coordinate)."""
         count, total, _ = draws.shape
         index = loaded.index if self.density.method is Method.REPEAT else None
-        pieces = []
+        found: dict[str, np.ndarray] = {}
         for start in range(0, total, STRETCH):
-            slab = draws.take(np.arange(start, start + STRETCH), axis=1, mode="clip")
+            # The last slab overlaps the one before, or repeats a draw, to keep one shape.
+            start = max(min(start, total - STRETCH), 0)
+            slab = draws[:, start : start + STRETCH]
+            if total < STRETCH:
+                slab = slab.take(np.arange(STRETCH), axis=1, mode="clip")
             out = jax.device_get(self._call(self._values, (names,), index, self._padded(slab)))
-            pieces.append({name: out[name][:count, : total - start] for name in names})
-        return {name: np.concatenate([piece[name] for piece in pieces], axis=1) for name in names}
+            for name, values in out.items():
+                if name not in found:
+                    found[name] = np.empty((count, total, *values.shape[2:]), values.dtype)
+                found[name][:, start : start + STRETCH] = values[:count, :total]
+        return found
 
     def _advance(self, arrays: Any, selections: Selection, requests: Request) -> Stretch:
         def lane(selection: Selection, request: Request) -> Stretch:

@@ -73,7 +73,6 @@ def faults(result: Sample, target_ess: int) -> dict[str, np.ndarray]:
     The limits are loose enough that a sound short chain passes thousands of times running.
     """
     return {
-        "not finite": ~np.isfinite(result.draws).all(axis=(1, 2)),
         "divergences": _diverges(result),
         "tree depth": result.saturated > 0.1 * result.iterations,
         "r_hat": result.r_hat > _MOST_R_HAT,
