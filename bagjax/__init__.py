@@ -7,11 +7,12 @@ if TYPE_CHECKING:
     from bagjax.checks import ConvergenceWarning
     from bagjax.results.bagged import BaggedFit
     from bagjax.results.loading import load
+    from bagjax.results.overlap import overlap
     from bagjax.results.standard import StandardFit
     from bagjax.verbs.bag import bag
 
 __version__ = "0.1.0"
-__all__ = ["BaggedFit", "ConvergenceWarning", "StandardFit", "bag", "load"]
+__all__ = ["BaggedFit", "ConvergenceWarning", "StandardFit", "bag", "load", "overlap"]
 
 # Names are imported on first use, so that the command can answer --help without loading JAX.
 _HOMES = {
@@ -20,6 +21,7 @@ _HOMES = {
     "StandardFit": "results.standard",
     "bag": "verbs.bag",
     "load": "results.loading",
+    "overlap": "results.overlap",
 }
 
 

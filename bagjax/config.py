@@ -24,6 +24,11 @@ class BagConfig(msgspec.Struct, frozen=True, kw_only=True):
 
     num_bootstraps: int = 100
     bootstrap_size: int | str = "N"
+    clusters: str | None = None
+    strata: str | None = None
+    block_length: int | None = None
+    target_mcse: float | None = None
+    max_bootstraps: int | None = None
     seed: int = 0
     progress: bool = True
     plate: str | None = None
@@ -41,7 +46,7 @@ class BagConfig(msgspec.Struct, frozen=True, kw_only=True):
     @property
     def keywords(self) -> dict[str, Any]:
         """What to pass to the verb."""
-        own = ("task", "data", "model", "columns", "arguments", "level")
+        own = ("task", "data", "model", "columns", "arguments", "level", "clusters", "strata")
         given = msgspec.structs.asdict(self)
         return {key: value for key, value in given.items() if key not in own and value is not None}
 

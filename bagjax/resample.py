@@ -2,13 +2,15 @@
 
 import math
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from fractions import Fraction
+from functools import cached_property
 from typing import Any
 
 import numpy as np
+import pandas as pd
 
-from bagjax.checks import whole_number
+from bagjax.checks import one_of, whole_number
 
 DEFAULT_NUM_BOOTSTRAPS = 100
 MAX_BOOTSTRAP_SIZE = 2**31 - 1
@@ -32,40 +34,86 @@ class Resampler:
     size: int  #: M; the largest row sum of given counts.
     seed: int
     given: np.ndarray | None = None
+    strata: np.ndarray | None = None  #: Each unit's stratum, counted from 0.
+    block_length: int = 1
 
     def counts(self, index: int) -> np.ndarray:
         """How often each unit appears in one replicate."""
         if self.given is not None:
             return self.given[index]
-        return _multinomial(random_stream(self.seed, "counts", index), self.size, self.num_units)
+        stream = random_stream(self.seed, "counts", index)
+        order, first, length, draws = self._plan
+        blocks = -(-draws // self.block_length)
+        ends = np.cumsum(blocks)
+        counts = np.zeros(self.num_units, np.int32)
+        at_once = max(_DRAWS_AT_ONCE // self.block_length, 1)
+        for start in range(0, ends[-1], at_once):
+            block = np.arange(start, min(start + at_once, ends[-1]))
+            stratum = np.searchsorted(ends, block, "right") if len(ends) > 1 else np.zeros(1, int)
+            # Saved results hold only the recipe. NumPy promises that raw bits never change, and
+            # makes no such promise for Generator.integers. The modulo's bias is N / 2^64.
+            place = (stream.random_raw(len(block)) % length[stratum].astype(np.uint64)).view(np.int64)
+            drawn = first[stratum] + place
+            if self.block_length > 1:
+                # Blocks wrap around, so that the ends are drawn as often as the middle. Each
+                # stratum's last block is cut short to make up its share.
+                steps = np.arange(self.block_length)
+                room = draws[stratum] - (block - (ends - blocks)[stratum]) * self.block_length
+                drawn = first[stratum, None] + (place[:, None] + steps) % length[stratum, None]
+                drawn = drawn[steps < room[:, None]]
+            counts += np.bincount(drawn if order is None else order[drawn], minlength=len(counts))
+        return counts
 
     def table(self) -> np.ndarray:
         """Every replicate's counts, shaped (replicate, unit)."""
         rows = (self.counts(index) for index in range(self.num_bootstraps))
         return np.fromiter(rows, np.dtype((np.int32, (self.num_units,))), self.num_bootstraps)
 
-    def sizes(self) -> set[int]:
-        """The sizes that replicates have: several only if given counts differ in their sums."""
-        return {self.size} if self.given is None else set(self.given.sum(1).tolist())
+    def totals(self, amounts: np.ndarray, repeats: bool = True) -> np.ndarray:
+        """For many replicates, the sum of an amount for each unit, over the units that they draw.
 
-    def usual_support(self) -> int:
-        """A number of distinct units that hardly any replicate exceeds."""
+        These size the compiled programs, so they do not depend on B or on the seed.
+        """
         if self.given is not None:
-            return int(np.count_nonzero(self.given, axis=1).max())
-        absent = math.exp(-self.size / self.num_units)
-        variance = self.num_units * absent * (1 - absent * (1 + self.size / self.num_units))
-        bound = self.num_units * (1 - absent) + 3 * math.sqrt(max(variance, 0)) + 1
-        return min(math.ceil(bound), self.num_units, self.size)
+            return (self.given if repeats else self.given > 0) @ amounts
+        # A large data set varies so little, relative to its size, that a few replicates will do.
+        trials = int(np.clip(2**21 // max(self.size, self.num_units), 8, 200))
+        typical = replace(self, seed=0)
+        tables = (typical.counts(2**32 + index) for index in range(trials))
+        return np.array([(counts if repeats else counts > 0) @ amounts for counts in tables])
+
+    @cached_property
+    def _plan(self) -> tuple[Any, np.ndarray, np.ndarray, np.ndarray]:
+        """The units in order of stratum; and each stratum's first place, length and draws."""
+        if self.strata is None:
+            return None, np.array([0]), np.array([self.num_units]), np.array([self.size])
+        length = np.bincount(self.strata)
+        draws, remainders = np.divmod(self.size * length, self.num_units)
+        draws[np.argsort(-remainders, kind="stable")[: self.size - draws.sum()]] += 1
+        return np.argsort(self.strata, kind="stable"), np.cumsum(length) - length, length, draws
 
 
-def _multinomial(stream: np.random.PCG64, size: int, num_units: int) -> np.ndarray:
-    # Saved results hold only the recipe. NumPy promises that raw bits never change between its
-    # versions, and makes no such promise for Generator.integers. The modulo's bias is N / 2^64.
-    counts = np.zeros(num_units, np.int32)
-    for start in range(0, size, _DRAWS_AT_ONCE):
-        draws = stream.random_raw(min(size - start, _DRAWS_AT_ONCE)) % np.uint64(num_units)
-        counts += np.bincount(draws.view(np.int64), minlength=num_units)
-    return counts
+@dataclass(frozen=True, eq=False)
+class Units:
+    """What is drawn: single rows, or clusters of them."""
+
+    count: int
+    of_row: np.ndarray  #: Each row's unit, or -1 for a masked row that is in none.
+    labels: list[Any] | None = None  #: The clusters' own labels, sorted.
+    strata: np.ndarray | None = None
+
+    @classmethod
+    def rows(cls, unmasked: np.ndarray) -> "Units":
+        return cls(int(unmasked.sum()), np.where(unmasked, np.cumsum(unmasked, dtype=np.int32) - 1, -1))
+
+    @property
+    def sizes(self) -> np.ndarray:
+        """The number of rows in each."""
+        return np.bincount(self.of_row[self.of_row >= 0], minlength=self.count)
+
+    def row_counts(self, counts: np.ndarray, masked: int = 0) -> np.ndarray:
+        """Counts over units as counts over rows. Rows that are in no unit get `masked`."""
+        return np.append(counts, masked).astype(np.int32)[self.of_row]
 
 
 @dataclass(frozen=True, eq=False)
@@ -76,37 +124,108 @@ class Resampling:
     bootstrap_size: int | str | None = None
     counts: Any = None
     seed: int = 0
+    clusters: Any = None
+    strata: Any = None
+    block_length: int | None = None
 
     def __post_init__(self) -> None:
         whole_number("seed", self.seed, least=0)
-        if self.num_bootstraps is not None:
-            whole_number("num_bootstraps", self.num_bootstraps, least=1)
-        if self.bootstrap_size is not None:
+        for name in ("num_bootstraps", "block_length"):
+            if getattr(self, name) is not None:
+                whole_number(name, getattr(self, name), least=1)
+        if self.bootstrap_size is not None and not self.is_auto:
             _size_rule(self.bootstrap_size)
         if self.counts is None:
             return
         object.__setattr__(self, "counts", _checked_counts(self.counts))
-        if self.bootstrap_size is not None:
-            raise ValueError("counts already fixes the bootstrap size: leave bootstrap_size out.")
+        for name in ("bootstrap_size", "strata", "block_length"):
+            if getattr(self, name) is not None:
+                raise ValueError(f"counts already says what is drawn: leave {name} out.")
         if self.num_bootstraps not in (None, len(self.counts)):
             raise ValueError(
                 f"counts has {len(self.counts)} rows but num_bootstraps is {self.num_bootstraps}: "
                 "leave num_bootstraps out."
             )
 
-    def over(self, num_units: int, default_size: str = "N") -> Resampler:
-        """The resampler for a data set of `num_units` units."""
-        if self.counts is None:
-            size = bootstrap_size(self.bootstrap_size or default_size, num_units)
-            replicates = self.num_bootstraps or DEFAULT_NUM_BOOTSTRAPS
-            return Resampler(num_units, int(replicates), size, int(self.seed))
-        if self.counts.shape[1] != num_units:
+    @property
+    def is_auto(self) -> bool:
+        """Whether the verb is to choose M, from a first run at M = N."""
+        return isinstance(self.bootstrap_size, str) and self.bootstrap_size.lower() == "auto"
+
+    def with_labels_from(self, data: Any) -> "Resampling":
+        """Look up `clusters` and `strata` where they name entries of the data."""
+        found = {
+            keyword: data[one_of(keyword, name, map(str, data))]
+            for keyword in ("clusters", "strata")
+            if isinstance(name := getattr(self, keyword), str)
+        }
+        return replace(self, **found) if found else self
+
+    def units(self, unmasked: np.ndarray) -> Units:
+        """The units of a data set, given which of its rows count."""
+        labels = None
+        of_row = Units.rows(unmasked).of_row
+        if self.clusters is not None:
+            codes, names = _codes("clusters", self.clusters, len(unmasked))
+            present = np.bincount(codes[unmasked], minlength=len(names)) > 0
+            of_row = np.where(present, np.cumsum(present) - 1, -1)[codes]
+            labels = names[present].tolist()
+        count, inside = int(of_row.max()) + 1, of_row >= 0
+        if count < 2:
+            raise ValueError("There is only one unit to resample. Give two or more clusters.")
+        if self.strata is None:
+            return Units(count, of_row, labels)
+        by_row = np.unique(_codes("strata", self.strata, len(unmasked))[0][inside], return_inverse=True)[1]
+        strata = np.zeros(count, int)
+        strata[of_row[inside]] = by_row
+        if len(split := of_row[inside][strata[of_row[inside]] != by_row]):
             raise ValueError(
-                f"counts has {self.counts.shape[1]} columns but the data have {num_units} units. "
-                "Give a row for each replicate and a column for each unit."
+                f"Cluster {(labels or [])[split[0]]!r} has rows in more than one stratum. Each "
+                "cluster must lie in one; if strata reuse cluster labels, make the labels unique."
             )
-        size = int(self.counts.sum(1).max())
-        return Resampler(num_units, len(self.counts), size, int(self.seed), self.counts)
+        if np.bincount(strata).max() < 2:
+            raise ValueError("Every stratum has a single unit, so nothing would vary. Use wider strata.")
+        return Units(count, of_row, labels, strata)
+
+    def over(self, units: Units | int, default_size: str = "N") -> Resampler:
+        """The resampler for these units, or for so many rows."""
+        if not isinstance(units, Units):
+            units = self.units(np.ones(units, bool))
+        if self.counts is not None:
+            if self.counts.shape[1] != units.count:
+                raise ValueError(
+                    f"counts has {self.counts.shape[1]} columns but the data have {units.count} "
+                    "units. Give a row for each replicate, and a column for each row or cluster."
+                )
+            size = int(self.counts.sum(1).max())
+            return Resampler(units.count, len(self.counts), size, int(self.seed), self.counts)
+        longest = units.count if units.strata is None else np.bincount(units.strata).max()
+        if self.block_length and self.block_length > max(longest / 2, 1):
+            raise ValueError(
+                f"block_length={self.block_length} is over half of the {longest} units that blocks "
+                f"are drawn from, so replicates would hardly vary. Try {round(longest ** (1 / 3))}."
+            )
+        rule = "N" if self.is_auto else self.bootstrap_size or default_size
+        return Resampler(
+            units.count,
+            int(self.num_bootstraps or DEFAULT_NUM_BOOTSTRAPS),
+            bootstrap_size(rule, units.count),
+            int(self.seed),
+            strata=units.strata,
+            block_length=int(self.block_length or 1),
+        )
+
+
+def _codes(keyword: str, labels: Any, num_rows: int) -> tuple[np.ndarray, pd.Index]:
+    if np.shape(labels) != (num_rows,):
+        raise ValueError(
+            f"{keyword} has shape {np.shape(labels)}, but there are {num_rows} rows to resample. "
+            "Give one label for each, or the name of the data entry that holds them."
+        )
+    codes, names = pd.factorize(pd.Index(np.asarray(labels)), sort=True)
+    if (codes < 0).any():
+        raise ValueError(f"{keyword} has no label for row {np.argmin(codes)}. Label every row.")
+    return codes, names
 
 
 def bootstrap_size(rule: int | str, num_units: int) -> int:
@@ -133,7 +252,7 @@ def _size_rule(rule: Any) -> tuple[Fraction, float]:
     if not match or float(match[2] or 1) > 2:
         raise ValueError(
             f"bootstrap_size={rule!r} is not understood. Give an integer, a multiple of N such as "
-            "'N', '2N' or '0.5N', or a power of at most 2 such as 'N^0.95'."
+            "'N', '2N' or '0.5N', a power of at most 2 such as 'N^0.95', or 'auto'."
         )
     return Fraction(match[1] or 1), float(match[2] or 1)
 

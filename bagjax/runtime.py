@@ -1,8 +1,10 @@
 """How bagjax uses JAX: precision without global settings, and programs compiled once."""
 
+import hashlib
 import os
 import sys
 import threading
+import uuid
 from collections import OrderedDict
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
@@ -82,6 +84,21 @@ def compiled(key: Hashable, lower: Callable[[], Any], device: Any, quick: bool =
             entry.program = entry.lowered.compile(_compiler_options(device, quick))
             entry.lowered = None
         return entry.program
+
+
+def compiled_by_content(function: Callable[..., Any], *arguments: Any) -> Any:
+    """A program for the host that is shared by all functions which lower to the same code."""
+    device = host_cpu()
+    with TRACING, jax.default_device(device):
+        lowered = jax.jit(function, keep_unused=True).lower(*arguments)
+    return compiled(content_key(lowered), lambda: lowered, device)
+
+
+def content_key(lowered: Any) -> str:
+    """A function's identity would not do as a key: a global that it reads may have changed."""
+    text = lowered.as_text() + str((lowered.in_tree, lowered.out_tree))
+    # A callback's code is not in the text, so such a program is never shared.
+    return uuid.uuid4().hex if "callback" in text else hashlib.sha256(text.encode()).hexdigest()
 
 
 def signature(arguments: Any) -> Hashable:

@@ -21,19 +21,23 @@ _OUTPUTS = (store.RESULT_FILE, "summary.csv", "diagnostics.csv", "posteriors.png
 def run_task(config: BagConfig, out: Path, overwrite: bool) -> BaggedFit:
     model_file, _, function = config.model.rpartition(":")
     model = read_function(Path(model_file), function)
-    data = _model_data(config, model, read_table(Path(config.data)))
+    table = read_table(Path(config.data))
+    data = _model_data(config, model, table)
+    groups = {"clusters": config.clusters, "strata": config.strata}
+    labels = {keyword: table.labels(name) for keyword, name in groups.items() if name is not None}
     record = as_yaml(config) + "".join(
         f"# SHA-256 of the {role}: {hashlib.sha256(Path(file).read_bytes()).hexdigest()}\n"
         for role, file in (("data", config.data), ("model", model_file))
     )
     _claim(out, record, overwrite)
 
-    fit = bag(model, data, **config.keywords)
+    fit = bag(model, data, **labels, **config.keywords)
     # The result goes first: all else can be made again from it.
     fit.save(out)
     with store.replacing(out / _CONFIG_FILE) as draft:
         draft.write_bytes(record.encode())
-    summary = fit.compare(level=config.level).assign(failed_replicates=len(fit.failed))
+    indices = fit.criticism().table[["mismatch", "mcse"]].rename(columns={"mcse": "mcse_mismatch"})
+    summary = fit.compare(level=config.level).join(indices).assign(failed_replicates=len(fit.failed))
     _write_csv(summary, out / "summary.csv")
     _write_csv(fit.diagnostics, out / "diagnostics.csv")
     with store.replacing(out / "posteriors.png") as draft:

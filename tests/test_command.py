@@ -43,6 +43,13 @@ def test_the_quickstart_shows_a_standard_interval_that_is_too_narrow(config):
     pd.testing.assert_frame_equal(pd.read_csv(out / "out/summary.csv", index_col=0), summary)
 
 
+def test_clusters_from_a_column_of_text(config):
+    path = config.parent / "quickstart" / "visits.csv"
+    pd.read_csv(path).assign(ward=list("ABCDEF") * 50).to_csv(path, index=False)
+    assert run(config, "--set", "clusters=ward", "--set", "num_bootstraps=3").exit_code == 0
+    assert bagjax.load(config.parent / "out").clusters == list("ABCDEF")
+
+
 def test_another_run_is_not_overwritten_unasked(config):
     assert run(config, "--set", "num_bootstraps=3").exit_code == 0
     refused = run(config, "--set", "num_bootstraps=4")

@@ -5,9 +5,9 @@ import numpy as np
 import numpyro
 import numpyro.distributions as dist
 import pytest
-from scipy import stats
+from scipy import special, stats
 
-from experiments import gaussian_location
+from experiments import gaussian_location, hard_models
 from tests.support import assert_exact, bag, exact_regression, flat, regression, regression_data
 
 NOISE = np.array([[1.0, 0.6], [0.6, 2.0]])
@@ -132,3 +132,21 @@ def test_a_row_that_was_not_drawn_does_not_bound_the_posterior():
 def test_the_gaussian_location_study():
     table = gaussian_location.study(100)
     assert (abs(table["sd"] - table["exact_sd"]) < 4 * table["mcse_sd"]).all()
+
+
+def test_a_separable_logistic_regression():
+    model, data = hard_models.separable()
+    fit = bag(model, data, num_bootstraps=40)
+
+    grid = np.stack(np.meshgrid(np.linspace(-15, 15, 301), np.linspace(-5, 55, 301)), -1).reshape(-1, 2)
+    logits = grid[:, :1] + grid[:, 1:] * data["x"]
+    log_density = (data["y"] * logits - np.logaddexp(0, logits)) @ fit.counts.T
+    mass = special.softmax(log_density.T - (grid**2).sum(1) / 200, axis=1)
+    assert_exact(fit.draws["beta"], mass @ grid, mass @ grid**2 - (mass @ grid) ** 2)
+
+
+def test_a_centred_funnel_is_not_passed_as_sound():
+    """Its neck defeats NUTS. The draws miss it, so the result must say that it may be wrong."""
+    with pytest.warns(UserWarning, match="failed their checks"):
+        fit = bag(*hard_models.funnel(), num_bootstraps=8)
+    assert "non-centre hierarchical effects" in repr(fit)

@@ -44,18 +44,45 @@ def test_a_replicate_depends_on_the_seed_and_its_index_alone():
     assert not {row.tobytes() for row in other} & {row.tobytes() for row in many}
 
 
-@pytest.mark.parametrize("seed", range(8))
-def test_few_replicates_exceed_the_usual_support(seed):
+@pytest.mark.parametrize("block_length", [None, 2])
+@pytest.mark.parametrize("seed", range(4))
+def test_each_stratum_gets_its_share(seed, block_length):
     rng = np.random.default_rng(seed)
-    units = int(rng.integers(2, 500))
-    resampler = Resampling(500, int(units * rng.uniform(0.5, 4)) + 1).over(units)
-    distinct = np.count_nonzero(resampler.table(), axis=1)
-    assert np.mean(distinct > resampler.usual_support()) < 0.02
+    strata, size = rng.choice(list("abc"), 40, p=[0.6, 0.3, 0.1]), int(rng.integers(5, 100))
+    table = Resampling(2000, size, strata=strata, block_length=block_length).over(40).table()
+    assert (table.sum(1) == size).all()
+    for name in set(strata):
+        inside = table[:, strata == name]
+        assert np.ptp(inside.sum(1)) == 0
+        assert abs(inside[0].sum() - size * np.mean(strata == name)) < 1
+        assert stats.chisquare(inside.sum(0)).pvalue > 1e-4
+
+
+def test_blocks_are_runs_that_wrap_around():
+    runs = {np.roll([1] * 4 + [0] * 6, k).astype(np.int32).tobytes() for k in range(10)}
+    assert {row.tobytes() for row in Resampling(300, 4, block_length=4).over(10).table()} == runs
+    assert (Resampling(50, 11, block_length=4).over(10).table().sum(1) == 11).all()
+
+
+def test_clusters_within_strata_with_masked_rows():
+    resampling = Resampling(20, clusters=list("bbaccdde"), strata=[0, 0, 0, 1, 1, 1, 1, 1])
+    units = resampling.units(np.array([1, 0, 1, 1, 1, 1, 1, 0], bool))
+    assert units.labels == list("abcd")
+    assert units.row_counts(np.array([1, 2, 3, 4])).tolist() == [2, 2, 1, 3, 3, 4, 4, 0]
+    assert (resampling.over(units).table().reshape(20, 2, 2).sum(2) == 2).all()
 
 
 @pytest.mark.parametrize(
     ("keywords", "message"),
     [
+        ({"clusters": [1, 2]}, "one label for each"),
+        ({"clusters": [1, 1, 1]}, "only one unit"),
+        ({"clusters": ["a", None, "b"]}, "no label for row 1"),
+        ({"clusters": ["a", "a", "b"], "strata": [0, 1, 1]}, "'a' has rows in more than one"),
+        ({"strata": [0, 1, 2]}, "Every stratum has a single unit"),
+        ({"block_length": 2}, "over half"),
+        ({"block_length": 0}, "block_length must be"),
+        ({"counts": [[1, 1, 1]], "strata": [0, 0, 1]}, "leave strata out"),
         ({"counts": [1, 2, 3]}, "a row for each replicate"),
         ({"counts": [[1, 2]]}, "2 columns but the data have 3"),
         ({"counts": [[1, -1, 3]]}, r"counts\[0, 1\] is -1"),
@@ -66,6 +93,6 @@ def test_few_replicates_exceed_the_usual_support(seed):
         ({"counts": [[1, 1, 1]], "bootstrap_size": "2N"}, "leave bootstrap_size out"),
     ],
 )
-def test_bad_counts(keywords, message):
+def test_bad_keywords(keywords, message):
     with pytest.raises(ValueError, match=message):
         Resampling(**keywords).over(3)

@@ -13,9 +13,12 @@ from numpyro import deterministic, factor, handlers, plate, sample
 from numpyro.contrib.control_flow import scan
 from numpyro.infer.util import potential_energy
 
-from bagjax.posteriors.model.density import Density
+from bagjax.posteriors.job import Job
+from bagjax.posteriors.model import copies
+from bagjax.posteriors.model.analysis import Survey
 from bagjax.posteriors.model.rows import Choice
-from bagjax.posteriors.model.weighting import Method, Survey, find_weighting
+from bagjax.posteriors.model.weighting import Method
+from bagjax.posteriors.nuts.settings import Settings
 from bagjax.resample import Resampling
 from tests.support import bag
 
@@ -255,12 +258,12 @@ def subsamples(x, y):
         sample("y", dist.Normal(a), obs=y[rows])
 
 
-@case("site 'y' cannot be matched", {"y": Y})
+@case("site 'y' cannot be matched.*block_length", {"y": Y})
 def lags_itself(y):
     sample("y", dist.Normal(line(y[:-1])), obs=y[1:])
 
 
-@case("site 'y' cannot be matched", {"y": Y})
+@case("site 'y' cannot be matched.*block_length", {"y": Y})
 def scans_a_recursion(y):
     b = sample("b", dist.Normal())
     scan(lambda last, now: (sample("y", dist.Normal(b * last), obs=now), None), 0.0, y)
@@ -276,9 +279,9 @@ def hidden_data_with_latents():
     sample("y", dist.Normal(line(X) + sample("z", dist.Normal().expand([N]))), obs=Y)
 
 
-@case("'z' has an entry for each row", {"row": np.arange(N), "y": Y})
-def latent_by_row_number(row, y):
-    sample("y", dist.Normal(line(0) + sample("z", dist.Normal().expand([N]))[row]), obs=y)
+@case("'z' has an effect for each unit.*integer labels", {"Z": np.eye(N), "y": Y})
+def latents_through_a_design_matrix(Z, y):
+    sample("y", dist.Normal(line(0) + Z @ sample("z", dist.Normal().expand([N]))), obs=y)
 
 
 @case("no observed site", {"x": X})
@@ -286,10 +289,12 @@ def forgets_the_response(x, y=None):
     sample("y", dist.Normal(line(x)), obs=y)
 
 
-def densities(model, data, size="N", **keywords):
-    weighting = find_weighting(Survey.of(model, data, Choice(**keywords)))
-    resampler = Resampling(3, size).over(len(weighting.units))
-    return Density.pair(weighting, resampler.sizes(), resampler.usual_support())[1], resampler
+def densities(model, data, size="N", block_length=None, **keywords):
+    resampling = Resampling(3, size)
+    survey = Survey.of(model, data, Choice(**keywords))
+    job = Job.of(survey, resampling.units, block_length is not None, (), Settings())
+    resampler = resampling.over(job.units)
+    return copies.densities(job.weighting, job.units, job.families, resampler)[1], resampler
 
 
 def value_and_gradient(potential, position):
@@ -342,6 +347,18 @@ def test_data_outside_the_arguments_stay_with_their_rows(data):
         found = potential(jnp.array([a, b])) - potential(jnp.zeros(2))
     expected = (counts @ ((Y - a - b * X) ** 2 - Y**2) + a**2 + b**2) / 2
     np.testing.assert_allclose(found, expected)
+
+
+@pytest.mark.parametrize("model", [lags_itself, scans_a_recursion])
+def test_the_terms_of_a_series_are_weighted_as_they_stand(model):
+    density, resampler = densities(model, {"y": Y}, block_length=3)
+    counts = resampler.counts(0)
+    now, last = (Y[1:], Y[:-1]) if model is lags_itself else (Y, np.r_[0, Y[:-1]])
+    with jax.enable_x64():
+        potential = density.potential(density.arrays, density.select(counts))
+        zero = jnp.zeros(density.dimension)
+        found = potential(zero.at[-1].set(0.7)) - potential(zero)
+    np.testing.assert_allclose(found, (counts @ ((now - 0.7 * last) ** 2 - now**2) + 0.49) / 2)
 
 
 def test_pandas_statistics_keep_their_meaning():

@@ -34,15 +34,28 @@ class Table:
         """One column as a vector, or a list of them as a matrix."""
         if not isinstance(names, str):
             return np.column_stack([self.numbers(name) for name in names])
-        positions = self._positions(names)
+        return self._parse(names, self._column(names))
+
+    def labels(self, name: str) -> np.ndarray:
+        """A column of group labels: numbers if all are, so that they sort as such, or else text."""
+        cells = self._column(name)
+        if (cells == "").any():
+            line = cells.index[cells == ""][0]
+            raise ValueError(f"{self.path}, line {line}: column {name!r} is empty. Label every row.")
+        numbers = pd.to_numeric(cells, errors="coerce")
+        alike = numbers.notna().all() and numbers.nunique() == cells.nunique()
+        return np.asarray(numbers if alike else cells)
+
+    def _column(self, name: str) -> pd.Series:
+        positions = self._positions(name)
         if not positions:
             raise ValueError(
-                f"{self.path} has no column {names!r}. {suggest(names, self.names)} The config's "
+                f"{self.path} has no column {name!r}. {suggest(name, self.names)} The config's "
                 "'columns' maps the model's arguments to columns, and 'arguments' to constants."
             )
         if len(positions) > 1:
-            raise ValueError(f"{self.path} has {len(positions)} columns called {names!r}. Rename one.")
-        return self._parse(names, self.cells[positions[0]])
+            raise ValueError(f"{self.path} has {len(positions)} columns called {name!r}. Rename one.")
+        return self.cells[positions[0]]
 
     def _positions(self, name: str) -> list[int]:
         exact = [i for i, each in enumerate(self.names) if each == name]

@@ -1,7 +1,10 @@
 """The result of `bagjax.bag`."""
 
+import math
 import os
-from dataclasses import asdict, dataclass
+import warnings
+from collections.abc import Callable
+from dataclasses import asdict, dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar
@@ -10,8 +13,14 @@ import numpy as np
 import pandas as pd
 
 from bagjax import store
+from bagjax.checks import ConvergenceWarning, probability, whole_number
+from bagjax.posteriors.job import Job
+from bagjax.posteriors.model.predictive import prior_variances
 from bagjax.resample import Resampler
-from bagjax.results import health, tables
+from bagjax.results import health, switching, tables
+from bagjax.results.criticism import Criticism, criticise
+from bagjax.results.posterior import Posterior, derived
+from bagjax.results.recipe import Recipe
 from bagjax.results.standard import StandardFit
 from bagjax.results.tables import Covariance, Draws, Names
 
@@ -19,22 +28,36 @@ if TYPE_CHECKING:
     import xarray
     from matplotlib.figure import Figure
 
+MAX_BOOTSTRAPS = 5000
 _ROWS_SHOWN = 12
+#: Fewer replicates cannot estimate their own Monte Carlo error well enough to act on it.
+_FEWEST_FOR_ERRORS = 20
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class BaggedFit:
+class BaggedFit(Posterior):
     """The equal mixture of the posteriors of B bootstrap data sets."""
 
     KIND: ClassVar[str] = "bag"
 
-    draws: Draws  #: By site, shaped (replicate, draw, ...).
-    diagnostics: pd.DataFrame  #: A row for each replicate.
     standard: StandardFit
     resampler: Resampler
-    weighted_sites: tuple[str, ...]
+    recipe: Recipe
     notes: tuple[str, ...]  #: What was resampled and how, and what was left out.
-    settings: dict[str, Any]  #: The sampler's keywords, and the versions that ran.
+    _functions: dict[str, Any] = field(default_factory=dict)  #: Given to `derive`.
+    _priors: Draws = field(default_factory=dict)  #: Prior variances by site, once computed.
+
+    @classmethod
+    def run(cls, job: Job, resampler: Resampler, recipe: Recipe, progress: bool) -> "BaggedFit":
+        solved = job.solve(resampler, range(resampler.num_bootstraps), progress)
+        standard = StandardFit(
+            {name: job.standard["draws"][name] for name in job.kept},
+            health.diagnostics(job.standard, "chain"),
+            job=job,
+        )
+        diagnostics = health.diagnostics(solved, "replicate")
+        notes = job.notes(resampler, solved["draws"])
+        return cls(solved["draws"], diagnostics, standard, resampler, recipe, notes, job=job)
 
     @cached_property
     def counts(self) -> np.ndarray:
@@ -50,6 +73,20 @@ class BaggedFit:
         return self.resampler.size
 
     @property
+    def clusters(self) -> list[Any] | None:
+        """The cluster that each column of `counts` stands for."""
+        return self.recipe.unit_labels
+
+    @property
+    def weighted_sites(self) -> tuple[str, ...]:
+        return tuple(self.recipe.weighted_sites)
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        """The sampler's keywords, and the versions that ran."""
+        return self.recipe.settings | {"versions": self.recipe.versions}
+
+    @property
     def failed(self) -> np.ndarray:
         """The replicates that failed their checks even when rerun. They are still in the bag."""
         return health.failed(self.diagnostics)
@@ -59,20 +96,101 @@ class BaggedFit:
         """An account of the failed replicates, with remedies; None if all passed."""
         return health.account(self.diagnostics, "bagged posterior")
 
+    def label_switching(self, sites: Names = None) -> str | None:
+        """An account of mixture components that swap places between replicates, if any do."""
+        draws = tables.chosen(self.draws, sites)
+        return switching.account(draws) if self.recipe.may_switch_labels else None
+
     def summary(self, sites: Names = None, level: float = 0.9) -> pd.DataFrame:
         """A row for each quantity: its mean, sd, central interval, and their Monte Carlo errors."""
-        health.announce(self.problems)
-        return tables.summary(tables.chosen(self.draws, sites), level)
+        draws = tables.chosen(self.draws, sites)
+        health.announce(self.problems, self.label_switching(sites))
+        return self._table(draws, level)
 
     def compare(self, sites: Names = None, level: float = 0.9) -> pd.DataFrame:
         """The summary, with the standard posterior's beside it in columns "standard_..."."""
-        health.announce(self.standard.problems, self.problems)
-        return self._compare(tables.chosen(self.draws, sites), level)
+        draws = tables.chosen(self.draws, sites)
+        health.announce(self.standard.problems, self.problems, self.label_switching(sites))
+        return self._compare(draws, level)
 
     def covariance(self, sites: Names = None) -> Covariance:
         """The bagged covariance, and its parts within and between replicates."""
-        health.announce(self.problems)
-        return tables.covariance(tables.chosen(self.draws, sites))
+        draws = tables.chosen(self.draws, sites)
+        health.announce(self.problems, self.label_switching(sites))
+        return tables.covariance(draws)
+
+    def mismatch(self, sites: Names = None, finite_sample: bool = False) -> pd.Series:
+        """Each quantity's mismatch index: near 0 the model fits, near 1 it is overconfident."""
+        health.announce(self.standard.problems, self.problems)
+        draws = tables.chosen(self.draws, sites)
+        return self._criticism(draws, finite_sample).table["mismatch"].reindex(tables.labels(draws))
+
+    def criticism(self, sites: Names = None, finite_sample: bool = False) -> Criticism:
+        """The mismatch indices with their errors, the overall index, a verdict and a plot."""
+        health.announce(self.standard.problems, self.problems)
+        return self._criticism(tables.chosen(self.draws, sites), finite_sample)
+
+    def best_bootstrap_size(self, sites: Names = None) -> int:
+        """The M whose bagged variance best matches the sampling variance, by this fit at M = N."""
+        units = self.resampler.num_units
+        indices = self._criticism(tables.chosen(self.draws, sites), True).table["mismatch"]
+        sizes = (2 * units / (1 + indices)).fillna(units)
+        return int(np.clip(sizes.min() if len(sizes) else units, 1, 10 * units))
+
+    def derive(self, **functions: Callable[[Draws], Any]) -> "BaggedFit":
+        """This result with more sites, each a function of one draw's dictionary of sites."""
+        draws = derived(self.draws, functions)
+        standard = replace(self.standard, draws=derived(self.standard.draws, functions))
+        return replace(self, draws=draws, standard=standard, _functions=self._functions | functions, _priors={})
+
+    def extend(
+        self,
+        num_bootstraps: int | None = None,
+        *,
+        target_mcse: float | None = None,
+        max_bootstraps: int = MAX_BOOTSTRAPS,
+        progress: bool = True,
+    ) -> "BaggedFit":
+        """This result with more replicates: the same as if they had been asked for at first.
+
+        Args:
+            num_bootstraps: How many to add.
+            target_mcse: Or add as many as it takes to bring the Monte Carlo error of every mean
+                and sd under this share of the bagged sd.
+            max_bootstraps: The most that `target_mcse` may lead to.
+            progress: Whether to show progress bars.
+        """
+        if (num_bootstraps is None) == (target_mcse is None):
+            raise ValueError("Give extend either num_bootstraps, the number to add, or target_mcse.")
+        if num_bootstraps is not None:
+            fit = self._add(whole_number("num_bootstraps", num_bootstraps, least=1), progress)
+        else:
+            most = whole_number("max_bootstraps", max_bootstraps, least=1)
+            fit = self.grown_to(probability("target_mcse", target_mcse), most, progress)
+        health.announce(fit.problems, fit.label_switching())
+        return fit
+
+    def grown_to(self, target_mcse: float, most: int, progress: bool) -> "BaggedFit":
+        fit = self
+        while True:
+            table = fit._table(fit.draws, 0.9)
+            table = table[table["sd"] > 1e-12 * table["mean"].abs()]
+            error = (table[["mcse_mean", "mcse_sd"]].max(axis=1) / table["sd"]).max()
+            have = fit.num_bootstraps
+            if have >= _FEWEST_FOR_ERRORS and not error > target_mcse:
+                return fit
+            if have >= most:
+                warnings.warn(
+                    f"After {have} replicates the largest Monte Carlo error is {error:.3f} of an "
+                    f"sd, over the target of {target_mcse}. Raise max_bootstraps.",
+                    ConvergenceWarning,
+                    stacklevel=3,
+                )
+                return fit
+            needed = _FEWEST_FOR_ERRORS
+            if have >= _FEWEST_FOR_ERRORS:
+                needed = math.ceil(have * min(1.1 * (error / target_mcse) ** 2, 4))
+            fit = fit._add(min(needed, most) - have, progress)
 
     def plot(self, sites: Names = None, level: float = 0.9) -> "Figure":
         """Standard against bagged densities and intervals, a panel for each quantity."""
@@ -97,9 +215,9 @@ class BaggedFit:
             "standard_draws": self.standard.draws,
             "standard_diagnostics": health.to_stored(self.standard.diagnostics),
             "resampler": asdict(self.resampler),
-            "weighted_sites": self.weighted_sites,
+            "recipe": asdict(self.recipe),
             "notes": self.notes,
-            "settings": self.settings,
+            "prior_variances": self._priors,
         }
         return store.write(path, self.KIND, content)
 
@@ -111,27 +229,102 @@ class BaggedFit:
             pd.DataFrame(content["diagnostics"]).rename_axis("replicate"),
             StandardFit(content["standard_draws"], chains),
             Resampler(**content["resampler"]),
-            tuple(content["weighted_sites"]),
+            Recipe(**content["recipe"]),
             tuple(content["notes"]),
-            content["settings"],
+            _priors=content["prior_variances"],
         )
+
+    def with_model(self, model: Callable[..., Any], data: Any) -> "BaggedFit":
+        """This result, rejoined with the model and data that it was fitted to."""
+        job = self.recipe.job(model, data)
+        return replace(self, standard=replace(self.standard, job=job), job=job)
 
     def __repr__(self) -> str:
         table = self._compare(tables.overview(self.draws, _ROWS_SHOWN), 0.9)
         table = table[["mean", "sd", "lower", "upper", "standard_sd"]].rename_axis(None)
         hidden = len(tables.labels(self.draws)) - len(table)
+        troubles = [self.standard.problems, self.problems, self.label_switching()]
+        judged = {k: v for k, v in self.draws.items() if k not in self.recipe.group_effects}
+        # Chains that went wrong would be read as a model that is wrong.
+        judges = judged and self._one_size and not (troubles[0] or troubles[2])
         lines = [
             f"Bagged posterior: {self.num_bootstraps} bootstrap data sets of size "
-            f"{self.bootstrap_size}, with 90% intervals.",
+            f"{'' if self._one_size else 'up to '}{self.bootstrap_size}, with 90% intervals.",
             table.to_string(float_format="{:.4g}".format),
             f"... and {hidden} more in summary()." if hidden else None,
+            self._criticism(judged, False).verdict if judges else None,
             *self.notes,
-            self.standard.problems,
-            self.problems or "Every replicate passed its checks.",
+            *(troubles if any(troubles) else ["Every replicate passed its checks."]),
         ]
         return "\n".join(filter(None, lines))
+
+    def __getstate__(self) -> dict[str, Any]:
+        return super().__getstate__() | {"_functions": {}}
+
+    @property
+    def _one_size(self) -> bool:
+        given = self.resampler.given
+        return given is None or not np.ptp(given.sum(1))
+
+    def _table(self, draws: Draws, level: float) -> pd.DataFrame:
+        return tables.summary(draws, level)
 
     def _compare(self, draws: Draws, level: float) -> pd.DataFrame:
         standard = tables.chain_summary(tables.matching(self.standard.draws, draws), level)
         beside = standard[["mean", "sd", "lower", "upper"]].add_prefix("standard_")
         return tables.summary(draws, level).join(beside)
+
+    def _criticism(self, draws: Draws, finite_sample: bool) -> Criticism:
+        units = self.resampler.num_units
+        if not self._one_size or (finite_sample and self.bootstrap_size != units):
+            raise ValueError(
+                "The mismatch index needs bootstrap data sets of one size, and its finite-sample "
+                "form needs that size to be N. Fit with bootstrap_size='N'."
+            )
+        enough = self.num_bootstraps >= _FEWEST_FOR_ERRORS
+        judged = [
+            np.full(values[0, 0].size, enough and name not in self.recipe.group_effects)
+            for name, values in draws.items()
+        ]
+        return criticise(
+            tables.summary(draws, 0.9),
+            tables.chain_summary(tables.matching(self.standard.draws, draws), 0.9),
+            self.bootstrap_size / units,
+            np.concatenate(judged),
+            self._prior_variances(draws) if finite_sample else None,
+            units,
+        )
+
+    def _prior_variances(self, draws: Draws) -> np.ndarray:
+        if not draws.keys() <= self._priors.keys():
+            job = self._job("The finite-sample index")
+            names = tuple(name for name in self.draws if name in job.kept)
+            self._priors.update(prior_variances(job.weighting, names, self._derivations()))
+        return np.concatenate([np.ravel(self._priors[name]) for name in draws])
+
+    def _derivations(self) -> dict[str, Any]:
+        if lost := [k for k in self.draws if k not in self.recipe.kept and k not in self._functions]:
+            raise ValueError(
+                f"Site {lost} came from derive(), whose functions are not saved. Do this before "
+                "derive(), on a result saved without such sites."
+            )
+        return self._functions
+
+    def _add(self, count: int, progress: bool) -> "BaggedFit":
+        if self.resampler.given is not None:
+            raise ValueError("This result has your own counts. Call bag again with more rows of them.")
+        job, functions = self._job("Adding replicates"), self._derivations()
+        self.recipe.check(job)
+        have = self.num_bootstraps
+        resampler = replace(self.resampler, num_bootstraps=have + count)
+        solved = job.solve(resampler, range(have, have + count), progress)
+        new = derived(solved["draws"], functions)
+        if any(new[name].shape[1:] != values.shape[1:] for name, values in self.draws.items()):
+            raise ValueError("This version keeps another number of draws. Fit again with bagjax.bag.")
+        diagnostics = [self.diagnostics, health.diagnostics(solved, "replicate")]
+        return replace(
+            self,
+            draws={name: np.concatenate([values, new[name]]) for name, values in self.draws.items()},
+            diagnostics=pd.concat(diagnostics, ignore_index=True).rename_axis("replicate"),
+            resampler=resampler,
+        )

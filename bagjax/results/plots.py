@@ -5,6 +5,7 @@ from typing import Any
 
 import matplotlib.pyplot as plt
 import numpy as np
+import pandas as pd
 from matplotlib.figure import Figure
 from scipy.ndimage import gaussian_filter1d
 
@@ -12,7 +13,7 @@ from bagjax.checks import probability
 from bagjax.results import tables
 from bagjax.results.tables import Draws
 
-_MOST_PANELS = 24
+_MOST_PANELS, _MOST_INDICES = 24, 30
 _BINS = 400
 #: Told apart by readers with any common colour blindness.
 _STANDARD, _BAGGED = "#e08214", "#2166ac"
@@ -44,6 +45,31 @@ def densities(bagged: Draws, standard: Draws, level: float, num_failed: int) -> 
     if num_failed:
         title += f"\n{num_failed} replicates failed their checks"
     figure.suptitle(title)
+    return figure
+
+
+def mismatch_indices(table: pd.DataFrame, finite_sample: bool, alarming: float) -> Figure:
+    shown = table.sort_values("mismatch", ascending=False).head(_MOST_INDICES)
+    figure, panel = plt.subplots(figsize=(6.5, 1.7 + 0.27 * len(shown)), layout="constrained")
+    rows = np.arange(len(shown))
+    panel.axvspan(alarming, 1, color=_STANDARD, alpha=0.12, linewidth=0)
+    panel.axvline(0, color="grey", linewidth=1)
+    for judged, face in ((True, _BAGGED), (False, "white")):
+        which = (shown["judged"] == judged).to_numpy()
+        index, error = shown["mismatch"][which], 2 * shown["mcse"][which]
+        panel.errorbar(index, rows[which], xerr=error, fmt="o", color=_BAGGED, markerfacecolor=face)
+    for row in rows[shown["mismatch"].isna()]:
+        panel.text(0.02, row, "not available", color="grey", va="center")
+    panel.set_yticks(rows, shown.index, parse_math=False)
+    panel.set(xlim=(-1, 1), ylim=(len(shown) - 0.5, -0.5))
+    panel.set_xlabel("← cautious        0: the model fits        overconfident →")
+    title = f"{'Finite-sample mismatch' if finite_sample else 'Mismatch'} index, ± 2 Monte Carlo errors"
+    if len(shown) < len(table):
+        title += f"\nthe {len(shown)} largest of {len(table)}"
+    if not shown["judged"].all():
+        title += "\nhollow: left out of the verdict"
+    panel.set_title(title)
+    panel.spines[["right", "top"]].set_visible(False)
     return figure
 
 

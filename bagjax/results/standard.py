@@ -8,6 +8,7 @@ import pandas as pd
 
 from bagjax.diagnose import mixing
 from bagjax.results import health, tables
+from bagjax.results.posterior import Posterior
 from bagjax.results.tables import Draws, Names
 
 if TYPE_CHECKING:
@@ -17,9 +18,8 @@ _QUANTITIES_AT_ONCE = 256
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class StandardFit:
-    draws: Draws  #: By site, shaped (chain, draw, ...).
-    diagnostics: pd.DataFrame  #: A row for each chain.
+class StandardFit(Posterior):
+    """Several chains on the data as given."""
 
     def summary(self, sites: Names = None, level: float = 0.9) -> pd.DataFrame:
         """A row for each quantity: its mean, sd, central interval, and their Monte Carlo errors."""
@@ -31,7 +31,7 @@ class StandardFit:
             for start in range(0, flat.shape[2], _QUANTITIES_AT_ONCE)
         ]
         ess, r_hat = (np.concatenate(part) for part in zip(*parts, strict=True))
-        table = tables.chain_summary(draws, level)
+        table = self._table(draws, level)
         varies = table["sd"].to_numpy() > 0
         return table.assign(ess_bulk=np.where(varies, ess, np.nan), r_hat=np.where(varies, r_hat, np.nan))
 
@@ -45,6 +45,9 @@ class StandardFit:
     def problems(self) -> str | None:
         """An account of the chains that failed their checks, with remedies; None if all passed."""
         return health.account(self.diagnostics, "standard posterior")
+
+    def _table(self, draws: Draws, level: float) -> pd.DataFrame:
+        return tables.chain_summary(draws, level)
 
     def __repr__(self) -> str:
         chains, draws = next(iter(self.draws.values())).shape[:2]

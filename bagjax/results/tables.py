@@ -64,11 +64,11 @@ def _label(name: str, place: tuple[int, ...]) -> str:
     return f"{name}[{','.join(map(str, place))}]" if place else name
 
 
-def labels(draws: Draws) -> pd.Index:
+def labels(draws: Draws, first_row: int = 0) -> pd.Index:
     """A label for each scalar, such as "sigma" or "beta[0]"."""
     return pd.Index(
         [
-            _label(name, place)
+            _label(name, place and (first_row + place[0], *place[1:]))
             for name, values in draws.items()
             for place in np.ndindex(values.shape[2:])
         ],

@@ -1,27 +1,20 @@
 """`bagjax.bag`: the bagged posterior of a NumPyro model."""
 
-import math
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import asdict
+from dataclasses import replace
 from typing import Any
 
 import pandas as pd
 
-from bagjax import runtime
-from bagjax.checks import listing, names_among
-from bagjax.posteriors.model.density import Density
+from bagjax.checks import probability, whole_number
+from bagjax.posteriors.job import Job, kept_sites
+from bagjax.posteriors.model.analysis import Survey
 from bagjax.posteriors.model.rows import Choice
-from bagjax.posteriors.model.weighting import Method, Survey, Weighting, find_weighting
-from bagjax.posteriors.nuts.fits import fit_standard
-from bagjax.posteriors.nuts.placement import Programs
 from bagjax.posteriors.nuts.settings import Settings
-from bagjax.resample import Resampling
+from bagjax.resample import DEFAULT_NUM_BOOTSTRAPS, Resampler, Resampling
 from bagjax.results import health
-from bagjax.results.bagged import BaggedFit
-from bagjax.results.standard import StandardFit
-
-#: A deterministic site with an entry for each row is kept unasked only up to this size.
-_MOST_ROW_VALUES = 1000
+from bagjax.results.bagged import MAX_BOOTSTRAPS, BaggedFit
+from bagjax.results.recipe import Recipe
 
 
 def bag(
@@ -31,6 +24,11 @@ def bag(
     num_bootstraps: int | None = None,
     bootstrap_size: int | str | None = None,
     counts: Any = None,
+    clusters: Any = None,
+    strata: Any = None,
+    block_length: int | None = None,
+    target_mcse: float | None = None,
+    max_bootstraps: int = MAX_BOOTSTRAPS,
     seed: int = 0,
     progress: bool = True,
     plate: str | None = None,
@@ -52,8 +50,14 @@ def bag(
         data: Its arguments by name (NumPy, JAX or pandas), or a DataFrame with a column for each.
         num_bootstraps: B, the number of bootstrap data sets. 100 unless `counts` is given.
         bootstrap_size: M, the size of each: an integer, or a rule such as "N" (the default),
-            "2N", "0.5N" or "N^0.95".
+            "2N", "0.5N" or "N^0.95". "auto" chooses it from a first run at M = N.
         counts: Your own (B, N) table of counts, instead of drawing them.
+        clusters: Draw whole clusters: a label for each row, or the name of an entry of `data`.
+        strata: Draw within strata, in proportion to their sizes; given like `clusters`.
+        block_length: For ordered data, draw runs of this many consecutive units.
+        target_mcse: Add replicates until the Monte Carlo error of every mean and sd is under this
+            share of the bagged sd.
+        max_bootstraps: The most that `target_mcse` may lead to.
         seed: Fixes the counts and the draws. A replicate depends only on it and its own index.
         progress: Whether to show progress bars.
         plate: The plate whose entries are the units, where there are several.
@@ -75,90 +79,47 @@ def bag(
     Warns:
         ConvergenceWarning: If a chain fails its checks even when rerun.
     """
-    resampling = Resampling(num_bootstraps, bootstrap_size, counts, seed)
+    resampling = Resampling(
+        num_bootstraps, bootstrap_size, counts, seed, clusters, strata, block_length
+    )
     settings = Settings(
         num_draws, target_ess, num_chains, num_standard_draws, target_accept, precision, vmap_width
     )
-    survey = Survey.of(model, data, Choice(plate, sites, prior_sites))
-    kept = _kept_sites(survey, deterministic)
+    whole_number("max_bootstraps", max_bootstraps, least=1)
+    if target_mcse is not None:
+        probability("target_mcse", target_mcse)
+        if counts is not None:
+            raise ValueError("counts fixes the number of replicates: leave target_mcse out.")
+    choice, ordered = Choice(plate, sites, prior_sites), block_length is not None
+    label_entries = [name for name in (clusters, strata) if isinstance(name, str)]
+    survey = Survey.of(model, data, choice, label_entries)
+    resampling = resampling.with_labels_from(data)
+    kept = kept_sites(survey, deterministic)
     if not survey.may_mask_rows:
-        resampling.over(survey.rows.count)  # Refuses a bad size or counts before anything compiles.
-    weighting = find_weighting(survey)
-    resampler = resampling.over(len(weighting.units))
-    whole, resampled = Density.pair(weighting, resampler.sizes(), resampler.usual_support())
-    bagged = _bagged_sites(weighting, kept)
+        resampling.over(survey.rows.count)  # Refuses bad labels or sizes before anything compiles.
 
-    programs = Programs(settings, resampler.num_bootstraps)
-    with programs.compiling_ahead(resampled, resampler.counts(0)):
-        standard = fit_standard(programs, whole, kept, resampler.seed, "standard" if progress else None)
-    replicates = standard.replicates(resampled, bagged).run(
-        resampler.counts,
-        range(resampler.num_bootstraps),
-        "replicates" if progress else None,
-    )
-
-    fit = BaggedFit(
-        {name: replicates["draws"][name] for name in bagged},
-        health.diagnostics(replicates, "replicate"),
-        StandardFit(
-            {name: standard.solutions["draws"][name] for name in kept},
-            health.diagnostics(standard.solutions, "chain"),
-        ),
-        resampler,
-        tuple(weighting.rows.sites),
-        _notes(weighting, kept, bagged, asked=deterministic is not None),
-        asdict(settings) | {"versions": runtime.versions()},
-    )
-    health.announce(fit.standard.problems, fit.problems)
+    job = Job.of(survey, resampling.units, ordered, kept, settings)
+    recipe = Recipe.of(job, choice, label_entries, ordered)
+    resampler = resampling.over(job.units)
+    if resampling.is_auto:
+        fit = _at_best_size(job, resampler, recipe, progress)
+    else:
+        fit = BaggedFit.run(job, resampler, recipe, progress)
+    if target_mcse is not None:
+        fit = fit.grown_to(target_mcse, max_bootstraps, progress)
+    health.announce(fit.standard.problems, fit.problems, fit.label_switching())
     return fit
 
 
-def _kept_sites(survey: Survey, deterministic: Any) -> tuple[str, ...]:
-    sites, rows = survey.sites, survey.rows.count
-    computed = {name: shape for name, shape in sites.reported.items() if name not in sites.latent}
-    if deterministic is not None:
-        wanted = set(names_among("deterministic", deterministic, computed))
-    else:
-        wanted = {
-            name
-            for name, shape in computed.items()
-            if rows not in shape or math.prod(shape) <= _MOST_ROW_VALUES
-        }
-    return tuple(
-        name
-        for name, shape in sites.reported.items()
-        if (name in sites.latent or name in wanted) and math.prod(shape)
-    )
-
-
-def _bagged_sites(weighting: Weighting, kept: tuple[str, ...]) -> tuple[str, ...]:
-    bagged = tuple(name for name in kept if name not in weighting.moving)
-    if not bagged:
-        raise ValueError(
-            f"Every latent site ({listing(kept)}) belongs to single rows, which differ between "
-            "bootstrap data sets. Bagging needs a parameter that the rows share."
-        )
-    return bagged
-
-
-def _notes(
-    weighting: Weighting, kept: tuple[str, ...], bagged: tuple[str, ...], asked: bool
-) -> tuple[str, ...]:
-    sites, rows = weighting.binding.sites, weighting.rows
-    masked = rows.count - len(weighting.units)
-    notes = [
-        f"Resampled the {len(weighting.units)} rows of site {listing(rows.sites)}"
-        + (f", leaving out {masked} masked rows." if masked else ".")
-    ]
-    if fixed := [name for name in sites.observed if name not in rows.sites]:
-        notes.append(f"Site {listing(fixed)} is not resampled, and acts as part of the prior.")
-    if weighting.method is Method.REPEAT:
-        notes.append(
-            "The model ran on each bootstrap data set itself, so statistics that it computes "
-            "from the data are those of that data set."
-        )
-    if apart := [name for name in kept if name not in bagged]:
-        notes.append(f"Site {listing(apart)} belongs to single rows: see fit.standard for it.")
-    if not asked and (large := [name for name in sites.reported if name not in kept]):
-        notes.append(f"Site {listing(large)} is large; keep it with deterministic=[...].")
-    return tuple(notes)
+def _at_best_size(job: Job, resampler: Resampler, recipe: Recipe, progress: bool) -> BaggedFit:
+    job.check(replace(resampler, size=resampler.size + 1))
+    # The first run has a fixed length, so that M, and with it each replicate, is free of B.
+    first = replace(resampler, num_bootstraps=DEFAULT_NUM_BOOTSTRAPS)
+    pilot = BaggedFit.run(job, first, recipe, progress)
+    shared = [name for name in pilot.draws if name not in recipe.group_effects]
+    size = pilot.best_bootstrap_size(shared or None)
+    fit = BaggedFit.run(job, replace(resampler, size=size), recipe, progress)
+    note = f"The bootstrap size was chosen from {first.num_bootstraps} replicates at M = N"
+    if len(pilot.failed):
+        note += f", of which {len(pilot.failed)} failed their checks"
+    return replace(fit, notes=(*fit.notes, note + "."))

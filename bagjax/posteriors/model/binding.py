@@ -1,8 +1,6 @@
 """A model bound to its data, so that it can be run on any selection of the rows."""
 
-import hashlib
 import math
-import uuid
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -51,6 +49,16 @@ class Binding:
         constant = take_rows(self.constant, axes, rows) | dict.fromkeys(sizes, len(rows))
         return Binding(self.model, take_rows(self.traced, axes, rows), constant)
 
+    def integers_equal_to(self, size: int) -> tuple[str, ...]:
+        """The arguments that may hold this size."""
+        numbers = {k: v for k, v in self.constant.items() if getattr(v, "shape", ()) == ()}
+        return tuple(
+            name
+            for name, value in numbers.items()
+            if (isinstance(value, int) or getattr(value, "dtype", np.dtype(float)).kind in "iu")
+            and value == size
+        )
+
     def terms(self, point: Arrays, arrays: Arrays | None = None) -> Terms:
         """Evaluate the model at unconstrained values, on its own arrays or others of their shape."""
         with runtime.precision():
@@ -58,10 +66,7 @@ class Binding:
 
     @property
     def fingerprint(self) -> Hashable:
-        """Equal for two bindings only if they compute the same thing.
-
-        The function's identity would not do: a global that it reads may have changed.
-        """
+        """Equal for two bindings only if they compute the same thing."""
         return self._evaluator()[0]
 
     def constrained(self, point: Arrays) -> Callable[[Arrays], Any]:
@@ -80,10 +85,7 @@ class Binding:
             device = runtime.host_cpu()
             with runtime.TRACING, runtime.precision(), jax.default_device(device):
                 lowered = jax.jit(self._terms, keep_unused=True).lower(point, self.traced)
-                text = lowered.as_text() + repr((self.sites.reported, list(self.traced)))
-                # A callback's code is not in the text, so such a program is never shared.
-                digest = hashlib.sha256(text.encode()).hexdigest()
-                key = uuid.uuid4().hex if "callback" in text else digest
+                key = runtime.content_key(lowered)
                 program = runtime.compiled(key, lambda: lowered, device, quick=True)
             self._evaluators.append((key, program))
         return self._evaluators[0]
@@ -96,6 +98,11 @@ class Binding:
             for name, site in self.sites.observed.items()
         }
         return Terms(log_probs, values, unmasked)
+
+
+def close(expected: np.ndarray, found: np.ndarray) -> bool:
+    """Equal but for rounding, in float64."""
+    return expected.shape == found.shape and np.allclose(expected, found, 1e-9, 1e-11, True)
 
 
 def take_rows(data: dict[str, Any], axes: dict[str, int], rows: Any) -> dict[str, Any]:

@@ -13,10 +13,9 @@ from numpyro import handlers
 from numpyro.infer.util import potential_energy
 from numpyro.primitives import Messenger
 
-from bagjax.checks import listing
 from bagjax.posteriors.model.binding import Arrays, Binding
-from bagjax.posteriors.model.sites import Unsupported
 from bagjax.posteriors.model.weighting import Method, Weighting
+from bagjax.resample import Resampler, Units
 
 #: The most coordinates whose correlations a sampler should learn, and the size above which a site
 #: that data index into is taken for a set of group effects.
@@ -24,41 +23,40 @@ _MOST_GLOBALS, _MOST_LEVELS = 256, 16
 
 
 class Selection(NamedTuple):
-    """One replicate's data: the rows to take, and the weight of each. None is all, and 1."""
+    """One replicate's data, as arrays of fixed shapes."""
 
-    index: Any
-    weight: Any
+    index: Any  #: The rows to take; None for all.
+    weight: Any  #: The weight of each; None for 1.
+    labels: Any = None  #: By data entry: group labels that replace the rows' own.
+    sources: Any = None  #: For each family of effects: the level that each new level copies.
 
 
 @dataclass(frozen=True, eq=False)
 class Density:
+    """Counts as weights. `copies.Copies` handles the models that need rows repeated."""
+
     weighting: Weighting
-    binding: Binding  #: The weighting's, or the same model on another number of rows.
+    units: Units
+    binding: Binding  #: The weighting's, or the same model on data of another size.
     method: Method
-    #: How many rows most replicates need, if gathering only those is worth a second branch.
+    #: How many rows most replicates need, if taking only those is worth a second branch.
     usual_rows: int | None = None
+    #: Latent sites of which each copy of a unit has its own entries.
+    own_latents: frozenset[str] = frozenset()
+    #: Sites that belong to a replicate's own units, and so cannot be compared across replicates.
+    moving: frozenset[str] = frozenset()
 
     @classmethod
-    def pair(cls, weighting: Weighting, sizes: set[int], support: int) -> tuple["Density", ...]:
-        """The densities of the standard posterior and of the replicates: one, where possible.
+    def weighted(cls, weighting: Weighting, units: Units, resampler: Resampler) -> "Density":
+        usual = None
+        if weighting.method is Method.GATHER:
+            usual = usual_rows(resampler.totals(units.sizes, repeats=False), weighting.rows.count)
+        return cls(weighting, units, weighting.binding, weighting.method, usual)
 
-        Replicates have one of `sizes` rows, and seldom more than `support` distinct ones.
-        """
-        count = weighting.rows.count
-        skips = weighting.method is Method.GATHER and support < 0.9 * count
-        standard = cls(weighting, weighting.binding, weighting.method, support if skips else None)
-        if weighting.method is not Method.REPEAT or sizes == {len(weighting.units)}:
-            return standard, standard
-        if len(sizes) > 1 or weighting.sizes is None:
-            raise Unsupported(
-                f"Site {listing(weighting.per_row or weighting.rows.sites)} needs the rows "
-                "physically repeated, so every replicate must have the same size, and any size "
-                "but N needs a model that takes its plate's size from the data, as in "
-                "numpyro.plate('rows', len(y)). Change the model, or use bootstrap_size='N'."
-            )
-        rows = np.zeros(min(sizes) + count - len(weighting.units), int)
-        resized = weighting.binding.select(weighting.axes, rows, weighting.sizes)
-        return standard, replace(standard, binding=resized)
+    @property
+    def num_rows(self) -> int:
+        name, axis = next(iter(self.weighting.rows.sites.items()))
+        return self.binding.sites.observed[name].shape[axis]
 
     def for_many_lanes(self) -> "Density":
         """Lanes that share all the rows multiply matrices; lanes with their own only stream them."""
@@ -69,8 +67,8 @@ class Density:
     @cached_property
     def fingerprint(self) -> Hashable:
         w = self.weighting
-        rows = repr((w.rows, w.axes, w.sizes, self.shapes))
-        return w.binding.fingerprint, rows, self.method, self.usual_rows
+        rows = repr((w.rows, w.axes, w.sizes, self.shapes, self.num_rows))
+        return w.binding.fingerprint, type(self), rows, self.method, self.usual_rows
 
     @property
     def arrays(self) -> Arrays:
@@ -84,7 +82,7 @@ class Density:
         latent = self.weighting.binding.sites.latent
         for name, site in sorted(latent.items(), key=lambda item: item[1].size):
             grouped = site.indexed_by is not None and site.size > _MOST_LEVELS
-            if not (grouped or name in self.weighting.per_row or total + site.size > _MOST_GLOBALS):
+            if not (grouped or name in self.own_latents or total + site.size > _MOST_GLOBALS):
                 names.append(name)
                 total += site.size
         return names
@@ -123,39 +121,28 @@ class Density:
 
     def select(self, counts: np.ndarray) -> Selection:
         """On the host: the selection for counts over the units."""
-        count, units = self.weighting.rows.count, self.weighting.units
-        by_row = np.full(count, int(self.method is Method.REPEAT), np.int32)
-        by_row[units] = counts
-        if self.method is Method.REPEAT:
-            return Selection(np.repeat(np.arange(count, dtype=np.int32), by_row), None)
+        by_row = self.units.row_counts(counts)
         if self.method is Method.IN_PLACE:
             return Selection(None, by_row)
         drawn = np.flatnonzero(by_row)
-        # The padding repeats a drawn row: one that was not drawn may have no density here.
-        index, weight = np.full(count, drawn[0], np.int32), np.zeros(count, np.int32)
-        index[: len(drawn)], weight[: len(drawn)] = drawn, by_row[drawn]
-        return Selection(index, weight)
+        return Selection(padded(drawn, self.num_rows), padded(by_row[drawn], self.num_rows, 0))
 
-    def origins(self, standard: "Density", selection: Selection) -> np.ndarray:
-        """For each coordinate of a replicate, its counterpart in the standard posterior."""
-        numbered = standard.unflatten(np.arange(standard.dimension))
-        for name, axis in self.weighting.per_row.items():
-            numbered[name] = numbered[name].take(selection.index, axis)
-        return self.flatten(numbered)
+    def origins(self, standard: "Density", selection: Selection) -> np.ndarray | None:
+        """Each coordinate's counterpart in the standard posterior, unless that is itself."""
+        return None
 
-    def take(self, arrays: Arrays, index: Any) -> Arrays:
-        if index is None:
-            return arrays
-        axes = self.weighting.axes
-        return {
-            name: jnp.take(array, index, axes[name], mode="clip") if name in axes else array
-            for name, array in arrays.items()
-        }
+    def take(self, arrays: Arrays, selection: Selection) -> Arrays:
+        """The model's arrays in one replicate."""
+        return gather(arrays, self.weighting.axes, selection.index)
+
+    def arrays_for_values(self, arrays: Arrays, selection: Selection) -> Arrays:
+        """Deterministic sites are computed on the original rows, which all replicates share."""
+        return arrays
 
     def potential(self, arrays: Arrays, selection: Selection, rows: int | None = None) -> Any:
         """Minus the log density as a function of position, from the first `rows` selected rows."""
-        index, weight = jax.tree.map(lambda a: a[:rows], selection)
-        taken = self.take(arrays, index)
+        index, weight, labels = jax.tree.map(lambda a: a[:rows], selection[:3])
+        taken = self.take(arrays, Selection(index, weight, labels, selection.sources))
         constant = self.binding.constant
         if rows is not None:
             constant = constant | dict.fromkeys(self.weighting.sizes or (), rows)
@@ -174,6 +161,29 @@ class Density:
         model = self.binding.constrained(self.unflatten(position))
         trace = handlers.trace(model).get_trace(arrays)
         return {name: jnp.asarray(trace[name]["value"]) for name in names}
+
+
+def usual_rows(needed: np.ndarray, capacity: int) -> int | None:
+    """The length of a short branch that serves most replicates, if one would save much."""
+    lengths = np.unique(np.ceil(needed.mean() + needed.std() * np.array([0.5, 1, 2, 3])).astype(int))
+    costs = [np.where(needed <= length, length, capacity).mean() for length in lengths]
+    return int(lengths[np.argmin(costs)]) if min(costs) < 0.9 * capacity else None
+
+
+def padded(values: np.ndarray, length: int, filler: int | None = None) -> np.ndarray:
+    """By default the padding repeats a row that was drawn: another may have no density here."""
+    out = np.full(length, values[0] if filler is None else filler, np.int32)
+    out[: len(values)] = values
+    return out
+
+
+def gather(arrays: Arrays, axes: dict[str, int], index: Any) -> Arrays:
+    if index is None:
+        return arrays
+    return {
+        name: jnp.take(array, index, axes[name], mode="clip") if name in axes else array
+        for name, array in arrays.items()
+    }
 
 
 class _Weigh(Messenger):

@@ -1,7 +1,7 @@
 """The user's data: checked, and split into numeric arrays and everything else."""
 
 import inspect
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -31,7 +31,8 @@ class Inputs:
         return ", ".join(f"{name} {shape}" for name, shape in self.shapes.items())
 
 
-def read_inputs(model: Callable[..., Any], data: Any) -> Inputs:
+def read_inputs(model: Callable[..., Any], data: Any, labels: Collection[str] = ()) -> Inputs:
+    """`labels` names entries that may be there only to say what to resample."""
     if not callable(model):
         raise ValueError(f"model must be a NumPyro model function, not {type(model).__name__}.")
     if isinstance(data, pd.DataFrame):
@@ -41,6 +42,8 @@ def read_inputs(model: Callable[..., Any], data: Any) -> Inputs:
             "data must be a dictionary of the model's arguments, such as {'X': X, 'y': y}, or a "
             f"DataFrame with a column for each; it is a {type(data).__name__}."
         )
+    wanted = named_arguments(model)
+    data = {k: v for k, v in data.items() if k not in labels or wanted is None or k in wanted}
     _check_arguments(model, data)
     arrays = {}
     for name, value in data.items():

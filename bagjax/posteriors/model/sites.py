@@ -39,6 +39,8 @@ class Observed:
     plates: dict[str, int]  #: The axis of each plate that it lies in.
     is_factor: bool
     is_masked: bool
+    is_mixture: bool
+    constant_value: Any  #: The observations, unless they are traced.
     reads: frozenset[str] = frozenset()  #: The data entries that it depends on.
 
 
@@ -47,6 +49,8 @@ class Sites:
     latent: dict[str, Latent]
     observed: dict[str, Observed]
     reported: dict[str, Shape]  #: Latent and deterministic sites, in the model's order.
+    #: For each site, the data that it takes to draw or compute it, leaving aside its own `obs`.
+    needs: dict[str, frozenset[str]]
 
 
 def find_sites(run: Callable[[dict[str, Any]], Any], arrays: dict[str, Any]) -> Sites:
@@ -54,8 +58,8 @@ def find_sites(run: Callable[[dict[str, Any]], Any], arrays: dict[str, Any]) -> 
     latent: dict[str, Latent] = {}
     observed: dict[str, Observed] = {}
     reported: dict[str, Shape] = {}
-    names: list[str] = []
-    made: dict[str, Any] = {}
+    inputs: dict[str, list[int]] = {}  # Places among the outputs.
+    results: dict[str, int] = {}
 
     def any_value(site: dict[str, Any]) -> Any:
         if site["type"] != "sample" or site["is_observed"]:
@@ -68,29 +72,42 @@ def find_sites(run: Callable[[dict[str, Any]], Any], arrays: dict[str, Any]) -> 
     def record(arrays: dict[str, Any]) -> list[Any]:
         model = handlers.substitute(handlers.seed(run, 0), substitute_fn=any_value)
         log_probs, trace = compute_log_probs(model, (arrays,), {}, {}, sum_log_prob=False)
+        outputs: list[Any] = []
+
+        def output(value: Any) -> int:
+            outputs.append(value)
+            return len(outputs) - 1
+
         for name, site in trace.items():
             _refuse_subsampling(site)
+            if site["type"] == "sample":
+                leaves = jax.tree.leaves(site["fn"])
+                inputs[name] = [output(leaf) for leaf in leaves if isinstance(leaf, jax.Array)]
             if site["type"] == "sample" and site["is_observed"]:
                 observed[name] = _observed(site, jnp.shape(log_probs[name]))
-                made[name] = log_probs[name]
+                results[name] = output(log_probs[name])
             elif site["type"] == "sample":
                 reported[name] = jnp.shape(site["value"])
                 latent[name] = Latent(biject_to(site["fn"].support).inverse_shape(reported[name]))
-                made[name] = site["value"]
+                results[name] = output(site["value"])
             elif site["type"] == "deterministic" and not isinstance(site["value"], dict | tuple):
                 reported[name] = jnp.shape(site["value"])
-        names.extend(made)
-        return [made.pop(name) for name in names]
+                inputs[name] = [output(jnp.asarray(site["value"]))]
+        return outputs
 
     jaxpr = jax.make_jaxpr(record)(arrays).jaxpr
-    outputs = dict(zip(names, jaxpr.outvars, strict=True))
+    outputs = {name: jaxpr.outvars[place] for name, place in results.items()}
     data = dict(zip(sorted(arrays), jaxpr.invars, strict=True))
     reads, lookups = _follow(jaxpr, data, {name: outputs[name] for name in latent})
+    needs = {
+        name: frozenset().union(*(reads(jaxpr.outvars[place]) for place in places))
+        for name, places in inputs.items()
+    }
     for name in observed:
         observed[name] = replace(observed[name], reads=reads(outputs[name]))
     for name, indices in lookups.items():
         latent[name] = replace(latent[name], indexed_by=indices)
-    return Sites(latent, observed, reported)
+    return Sites(latent, observed, reported, needs)
 
 
 def _follow(
@@ -128,7 +145,9 @@ def _observed(site: dict[str, Any], shape: Shape) -> Observed:
     }
     batch = value_shape[: len(value_shape) - len(distribution.event_shape)]
     kinds = tuple(map(type, layers(distribution)))
-    return Observed(shape, batch, plates, Unit in kinds, MaskedDistribution in kinds)
+    mixture = any("Mixture" in kind.__name__ for kind in kinds)
+    constant = None if isinstance(site["value"], jax.core.Tracer) else site["value"]
+    return Observed(shape, batch, plates, Unit in kinds, MaskedDistribution in kinds, mixture, constant)
 
 
 def layers(distribution: Any) -> Iterator[Any]:

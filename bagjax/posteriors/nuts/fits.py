@@ -25,9 +25,9 @@ class StandardRun:
     posterior: NutsPosterior
     solutions: execute.Solutions
 
-    def replicates(self, density: Density, reported: tuple[str, ...]) -> NutsPosterior:
+    def replicates(self, programs: Programs, density: Density, reported: tuple[str, ...]) -> NutsPosterior:
         """The weighted posterior whose chains begin at this fit's draws, with its tuning."""
-        settings = self.posterior.programs.settings
+        settings = programs.settings
         states, draws = self.solutions["state"], self.solutions["unconstrained"]
         # A chain that failed its checks is a poor guide, unless all did.
         failed = np.any(list(self.solutions["faults"].values()), axis=0)
@@ -45,9 +45,9 @@ class StandardRun:
             state = by_chain[chain]
             # A large odd stride takes draws that are far apart in the chain.
             position = draws[guides[chain], turn * 101 % draws.shape[1]]
-            if not density.weighting.per_row:
-                return state._replace(position=position)
             origins = density.origins(self.posterior.density, selection)
+            if origins is None:
+                return state._replace(position=position)
             local = origins[density.num_globals :] - density.num_globals
             shell = Metric.identity(1, density.dimension, density.num_globals)
             coupling = None if shell.coupling is None else shell.coupling[0]
@@ -60,6 +60,7 @@ class StandardRun:
         ess, iterations = (self.solutions["statistics"][k][guides] for k in ("ess_bulk", "iterations"))
         return replace(
             self.posterior,
+            programs=programs,
             density=density,
             purpose="replicate",
             num_draws=num_draws,
@@ -97,7 +98,7 @@ def fit_standard(
         warm_up=lambda chains: full_warmup(chains, settings.target_accept),
         keep_state=True,
     )
-    ones = np.ones(len(density.weighting.units), np.int32)
+    ones = np.ones(density.units.count, np.int32)
 
     def run(posterior: NutsPosterior) -> execute.Solutions:
         return posterior.run(lambda _: ones, range(settings.num_chains), progress)

@@ -63,10 +63,11 @@ class Programs:
             return self._made[key]
 
     @contextmanager
-    def compiling_ahead(self, density: Density, counts: np.ndarray) -> Iterator[None]:
-        """Compile the replicates' programs for the devices while the host does something else."""
+    def compiling_ahead(self, density: Density, counts: np.ndarray, shared: bool) -> Iterator[None]:
+        """Compile the replicates' programs during the standard fit, unless that uses the same."""
         lockstep = self.in_lockstep(density, self.num_replicates)
-        programs = [self.get(density, device, True) for device in self.devices(True) if lockstep]
+        devices = self.devices(lockstep) if lockstep or not shared else []
+        programs = [self.get(density, device, lockstep) for device in devices]
         with ThreadPoolExecutor() as pool:
             jobs = [pool.submit(p.compile, p.density.select(counts)) for p in programs]
             yield
@@ -74,7 +75,7 @@ class Programs:
                 job.result()
 
     def _lanes(self, density: Density, device: Any, lockstep: bool) -> int:
-        buffers = 8 * (density.weighting.rows.count + 2 * STRETCH * density.dimension)
+        buffers = 8 * (density.num_rows + 2 * STRETCH * density.dimension)
         if not lockstep:
             return int(np.clip(_NARROW_BYTES // buffers, 1, 16))
         gathered = 0 if density.method is Method.IN_PLACE else density.row_values

@@ -11,7 +11,6 @@ from jax import lax
 
 from bagjax import runtime
 from bagjax.posteriors.model.density import Density, Selection
-from bagjax.posteriors.model.weighting import Method
 from bagjax.posteriors.nuts import kernel
 from bagjax.posteriors.nuts.kernel import STRETCH, Request, Stretch
 
@@ -55,7 +54,6 @@ class Program:
     def values(self, loaded: Selection, draws: np.ndarray, names: tuple[str, ...]) -> Any:
         """The named sites at draws shaped (chain, draw, coordinate)."""
         count, total, _ = draws.shape
-        index = loaded.index if self.density.method is Method.REPEAT else None
         found: dict[str, np.ndarray] = {}
         for start in range(0, total, STRETCH):
             # The last slab overlaps the one before, or repeats a draw, to keep one shape.
@@ -63,7 +61,7 @@ class Program:
             slab = draws[:, start : start + STRETCH]
             if total < STRETCH:
                 slab = slab.take(np.arange(STRETCH), axis=1, mode="clip")
-            out = jax.device_get(self._call(self._values, (names,), index, self._padded(slab)))
+            out = jax.device_get(self._call(self._values, (names,), loaded, self._padded(slab)))
             for name, values in out.items():
                 if name not in found:
                     found[name] = np.empty((count, total, *values.shape[2:]), values.dtype)
@@ -85,12 +83,12 @@ class Program:
 
         return self._each_lane(lane if self.lockstep else unless_idle, selections, requests)
 
-    def _values(self, names: tuple[str, ...], arrays: Any, index: Any, draws: jax.Array) -> Any:
-        def lane(index: Any, draws: jax.Array) -> Any:
-            taken = self.density.take(arrays, index)
+    def _values(self, names: tuple[str, ...], arrays: Any, selections: Selection, draws: jax.Array) -> Any:
+        def lane(selection: Selection, draws: jax.Array) -> Any:
+            taken = self.density.arrays_for_values(arrays, selection)
             return jax.vmap(lambda position: self.density.values(taken, position, names))(draws)
 
-        return self._each_lane(lane, index, draws)
+        return self._each_lane(lane, selections, draws)
 
     def _each_lane(self, function: Callable[..., Any], *arguments: Any) -> Any:
         if self.lockstep:

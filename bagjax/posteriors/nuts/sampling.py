@@ -57,7 +57,7 @@ def begin(chains: Chains, num_draws: int, iterations: int) -> Sample:
 def unfinished(result: Sample, target_ess: int) -> np.ndarray:
     """The chains that are short of the target, and that more iterations should help."""
     thinning = result.iterations / result.draws.shape[1]
-    hopeless = _diverges(result) | ((thinning >= 4) & (result.ess < target_ess / 20))
+    hopeless = _diverges(result) | _saturates(result) | ((thinning >= 4) & (result.ess < target_ess / 20))
     return np.flatnonzero((result.ess < target_ess) & (thinning < _MOST_THINNING) & ~hopeless)
 
 
@@ -74,7 +74,7 @@ def faults(result: Sample, target_ess: int) -> dict[str, np.ndarray]:
     """
     return {
         "divergences": _diverges(result),
-        "tree depth": result.saturated > 0.1 * result.iterations,
+        "tree depth": _saturates(result),
         "r_hat": result.r_hat > _MOST_R_HAT,
         "low ess": result.ess < target_ess / 2,
     }
@@ -82,6 +82,10 @@ def faults(result: Sample, target_ess: int) -> dict[str, np.ndarray]:
 
 def _diverges(result: Sample) -> np.ndarray:
     return result.divergences > 1 + 0.005 * result.iterations
+
+
+def _saturates(result: Sample) -> np.ndarray:
+    return result.saturated > 0.1 * result.iterations
 
 
 def _worst(draws: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

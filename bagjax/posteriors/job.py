@@ -1,0 +1,157 @@
+"""One model on one data set, and everything that can be computed from the pair."""
+
+import math
+from collections.abc import Callable, Collection
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from bagjax.checks import listing, names_among
+from bagjax.execute import Solutions
+from bagjax.posteriors.model.analysis import Survey, find_weighting
+from bagjax.posteriors.model.binding import Arrays
+from bagjax.posteriors.model.copies import densities
+from bagjax.posteriors.model.effects import Family, find_families
+from bagjax.posteriors.model.inputs import Inputs
+from bagjax.posteriors.model.predictive import NewData
+from bagjax.posteriors.model.weighting import Method, Weighting
+from bagjax.posteriors.nuts.fits import StandardRun, fit_standard
+from bagjax.posteriors.nuts.placement import Programs
+from bagjax.posteriors.nuts.settings import Settings
+from bagjax.resample import Resampler, Units
+
+#: A deterministic site with an entry for each row is kept unasked only up to this size.
+_MOST_ROW_VALUES = 1000
+
+
+@dataclass(eq=False)
+class Job:
+    inputs: Inputs
+    weighting: Weighting
+    units: Units
+    families: list[Family]
+    kept: tuple[str, ...]  #: The sites whose draws the standard posterior keeps.
+    settings: Settings
+    _standard: StandardRun | None = field(default=None, init=False)
+
+    @classmethod
+    def of(
+        cls,
+        survey: Survey,
+        units_for: Callable[[np.ndarray], Units],
+        ordered: bool,
+        kept: tuple[str, ...],
+        settings: Settings,
+    ) -> "Job":
+        weighting = find_weighting(survey, ordered)
+        units = units_for(weighting.unmasked)
+        return cls(survey.inputs, weighting, units, find_families(weighting, units), kept, settings)
+
+    @property
+    def own_latents(self) -> frozenset[str]:
+        """The latent sites that belong to single units."""
+        return frozenset(self.weighting.per_row).union(*(each.latents for each in self.families))
+
+    @property
+    def group_effects(self) -> dict[str, list[str]]:
+        """Latent sites that labels index into, and that all copies of a unit share."""
+        binding, found = self.weighting.binding, {}
+        for name, site in binding.sites.latent.items():
+            if site.indexed_by is not None and site.size > 2 and name not in self.own_latents:
+                labels = sorted(site.indexed_by & self.weighting.axes.keys())
+                if labels or not binding.traced:
+                    found[name] = labels
+        return found
+
+    @property
+    def standard(self) -> Solutions:
+        assert self._standard is not None, "solve() fits the standard posterior"
+        return self._standard.solutions
+
+    def check(self, resampler: Resampler) -> None:
+        """Refuse now a resampler that `solve` would refuse."""
+        densities(self.weighting, self.units, self.families, resampler)
+
+    def solve(self, resampler: Resampler, indices: range, progress: bool) -> Solutions:
+        """Some replicates. The first call fits the standard posterior too."""
+        whole, density = densities(self.weighting, self.units, self.families, resampler)
+        bagged = tuple(name for name in self.kept if name not in density.moving)
+        if not bagged:
+            raise ValueError(
+                f"Every latent site ({listing(self.kept)}) belongs to single units, which differ "
+                "between bootstrap data sets. Bagging needs a parameter that the units share."
+            )
+        programs = Programs(self.settings, len(indices))
+        if self._standard is None:
+            with programs.compiling_ahead(density, resampler.counts(0), shared=whole is density):
+                label = "standard" if progress else None
+                self._standard = fit_standard(programs, whole, self.kept, resampler.seed, label)
+        posterior = self._standard.replicates(programs, density, bagged)
+        solved = posterior.run(resampler.counts, indices, "replicates" if progress else None)
+        return solved | {"draws": {name: solved["draws"][name] for name in bagged}}
+
+    def new_data(self, data: Any) -> NewData:
+        return NewData.of(self.weighting, self.inputs, self.own_latents, data)
+
+    def signature(self, point: Arrays) -> np.ndarray | None:
+        """A few numbers that change if the model or its data do, to tell them again later."""
+        latent = self.weighting.binding.sites.latent
+        if {k: v.shape for k, v in point.items()} != {k: v.shape for k, v in latent.items()}:
+            return None
+        terms = self.weighting.binding.terms(point).log_probs
+        weighted = (np.ravel(terms[name]) for name in sorted(terms))
+        return np.array([values @ (2 + np.sin(np.arange(len(values)))) for values in weighted])
+
+    def notes(self, resampler: Resampler, bagged: Collection[str]) -> tuple[str, ...]:
+        """What was resampled and how, and what was left out."""
+        sites, rows = self.weighting.binding.sites, self.weighting.rows
+        used = int(self.weighting.unmasked.sum())
+        what = f"the {used} rows of site {listing(rows.sites)}"
+        if self.units.labels is not None:
+            what = f"{self.units.count} clusters, which hold {what}"
+        if resampler.block_length > 1:
+            what += f", in blocks of {resampler.block_length}"
+        if resampler.strata is not None:
+            what += f", within {resampler.strata.max() + 1} strata"
+        if used < rows.count:
+            what += f", leaving out {rows.count - used} masked rows"
+        notes = [f"Resampled {what}."]
+        if resampler.strata is not None and (lone := int((np.bincount(resampler.strata) == 1).sum())):
+            notes.append(f"{lone} strata have one unit each, and add nothing to the bag's spread.")
+        if fixed := [name for name in sites.observed if name not in rows.sites]:
+            notes.append(f"Site {listing(fixed)} is not resampled, and acts as part of the prior.")
+        if self.weighting.method is Method.REPEAT and not (
+            self.weighting.terms_stand_alone and self.weighting.prior_stands_alone
+        ):
+            notes.append("Statistics that the model computes are those of each bootstrap data set.")
+        for name, labels in self.group_effects.items():
+            notes.append(
+                f"Site {name!r} has an effect for each group, and the result conditions on those "
+                f"groups. If they are a sample of groups, pass clusters={labels[0]!r}."
+                if labels
+                else f"Site {name!r} has an effect for each group; the result conditions on them."
+            )
+        if apart := [name for name in self.kept if name not in bagged]:
+            notes.append(f"Site {listing(apart)} belongs to single units: see fit.standard for it.")
+        if large := [name for name in sites.reported if name not in self.kept]:
+            notes.append(f"Site {listing(large)} was not kept; keep it with deterministic=[...].")
+        return tuple(notes)
+
+
+def kept_sites(survey: Survey, deterministic: Any) -> tuple[str, ...]:
+    sites, rows = survey.sites, survey.rows.count
+    computed = {name: shape for name, shape in sites.reported.items() if name not in sites.latent}
+    if deterministic is not None:
+        wanted = set(names_among("deterministic", deterministic, computed))
+    else:
+        wanted = {
+            name
+            for name, shape in computed.items()
+            if rows not in shape or math.prod(shape) <= _MOST_ROW_VALUES
+        }
+    return tuple(
+        name
+        for name, shape in sites.reported.items()
+        if (name in sites.latent or name in wanted) and math.prod(shape)
+    )

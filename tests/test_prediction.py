@@ -1,0 +1,120 @@
+import jax.numpy as jnp
+import numpy as np
+import numpyro.distributions as dist
+import pandas as pd
+import pytest
+from numpyro import deterministic, handlers, sample
+from scipy import special, stats
+
+import bagjax
+from bagjax.posteriors.model import predictive
+from tests.support import bag, flat, regression, regression_data
+
+NEW = regression_data(seed=9, rows=150)
+
+
+def exact_predictive(counts):
+    """Student's t, for each replicate and new row."""
+    (X, y), parts = regression_data().values(), []
+    for w in counts:
+        precision = X.T * w @ X + np.eye(3)
+        beta = np.linalg.solve(precision, X.T * w @ y)
+        shape, scale = 2 + w.sum() / 2, 1 + (w @ y**2 - beta @ precision @ beta) / 2
+        leverage = np.sum(NEW["X"] @ np.linalg.inv(precision) * NEW["X"], axis=1)
+        parts.append(np.broadcast_arrays(2 * shape, NEW["X"] @ beta, np.sqrt(scale / shape * (1 + leverage))))
+    return stats.t(*np.stack(parts, axis=1))
+
+
+@pytest.mark.parametrize("small_blocks", [False, True])
+@pytest.mark.parametrize("which", ["bagged", "standard"])
+def test_predictions_match_the_closed_form(regression_fit, which, small_blocks, monkeypatch):
+    if small_blocks:
+        monkeypatch.setattr(predictive, "_VALUES_AT_ONCE", 2**16)
+    fit = regression_fit if which == "bagged" else regression_fit.standard
+    exact = exact_predictive(regression_fit.counts if which == "bagged" else np.ones((1, 120)))
+    count = fit.draws["sigma"].size
+
+    found = fit.predict({"X": NEW["X"]})
+    assert found.draws["y"].shape == (*fit.draws["sigma"].shape, 150)
+    assert found.summary().index.tolist() == [f"y[{row}]" for row in range(150)]
+    np.testing.assert_allclose(found.mean, found.draws["y"].mean((0, 1)))
+    assert (abs(found.mean - exact.mean().mean(0)) < 5 * found.summary()["sd"] / count**0.5).all()
+    below = exact.cdf(found.interval["lower"].to_numpy()).mean(0)
+    assert (abs(below - 0.05) < 5 * np.sqrt(0.05 * 0.95 / count)).all()
+    # Rows in different blocks have noise of their own.
+    assert np.abs(np.corrcoef(flat(found.draws).reshape(-1, 150).T) - np.eye(150)).max() < 0.5
+
+    density = stats.norm.pdf(NEW["y"], fit.draws["beta"] @ NEW["X"].T, fit.draws["sigma"][..., None])
+    log_density = fit.log_predictive_density(NEW)
+    np.testing.assert_allclose(log_density, np.log(density.mean((0, 1))))
+    error = density.std((0, 1)) / density.mean((0, 1)) / np.sqrt(count / 2)
+    assert np.median(abs(log_density - np.log(exact.pdf(NEW["y"]).mean(0))) / error) < 2
+
+
+def test_a_new_cluster_draws_its_effect_from_the_prior():
+    def model(group, weight, y, groups):
+        effect = sample("z", dist.Normal(0, 2).expand([groups]))
+        mean = deterministic("mean", sample("mu", dist.Normal(0, 5)) + effect[group])
+        with handlers.scale(scale=weight):
+            sample("y", dist.Normal(mean), obs=y)
+
+    group = np.arange(60) % 12
+    y = np.random.default_rng(0).normal(size=60) + group / 2
+    fit = bag(model, {"group": group, "weight": 0.5, "y": y, "groups": 12}, clusters="group", num_bootstraps=30)
+    mu = fit.draws["mu"].ravel()
+
+    means = fit.predict({"group": [0, 0, 1], "groups": 2}, sites="mean").draws["mean"].reshape(-1, 3)
+    np.testing.assert_array_equal(means[:, 0], means[:, 1])
+    assert stats.kstest((means[:, 2] - mu) / 2, "norm").pvalue > 1e-4
+    found = fit.log_predictive_density(pd.DataFrame({"group": [3], "y": [1.0]}, index=["new"]))
+    expected = special.logsumexp(stats.norm.logpdf(1, mu, 5**0.5)) - np.log(len(mu))
+    assert found["new"] == pytest.approx(expected, abs=5 / len(mu) ** 0.5)
+
+
+def test_a_model_that_needs_concrete_data_predicts():
+    def model(group, y=None):
+        sample("y", dist.Normal(sample("mu", dist.Normal(0, 9).expand([len(np.unique(group))]))[group], 0.1), obs=y)
+
+    group = np.arange(60) % 3
+    fit = bag(model, {"group": group, "y": 5.0 * group}, num_bootstraps=4)
+    np.testing.assert_allclose(fit.predict({"group": np.array([2, 2, 0])}).mean, [10, 10, 0], atol=0.05)
+    with pytest.raises(ValueError, match="label 3"):
+        fit.predict({"group": np.array([3])})
+
+
+@pytest.mark.parametrize(
+    ("call", "data", "message"),
+    [
+        ("predict", {"y": NEW["y"]}, "lack 'X'"),
+        ("log_predictive_density", {"X": NEW["X"]}, "lack 'y'"),
+        ("predict", {"X": NEW["X"], "y": NEW["y"][:3]}, "same number of rows"),
+        ("predict", {"X": NEW["X"][:, :2]}, "shape"),
+        ("predict", {"X": NEW["X"] * np.nan}, "missing"),
+        ("predict", NEW["X"], "must be a dictionary"),
+    ],
+)
+def test_bad_new_data(regression_fit, call, data, message):
+    with pytest.raises(ValueError, match=message):
+        getattr(regression_fit, call)(data)
+
+
+@pytest.mark.parametrize("log", [jnp.log, np.log])
+def test_a_function_of_the_parameters_is_summarised_like_one(regression_fit, log):
+    fit = regression_fit.derive(ratio=lambda p: p["beta"][1:] / p["sigma"], log=lambda p: log(p["variance"]))
+    for each in (fit, fit.standard):
+        ratio = each.draws["beta"][..., 1:] / each.draws["sigma"][..., None]
+        np.testing.assert_allclose(each.summary("ratio")["mean"], ratio.mean((0, 1)))
+        np.testing.assert_allclose(each.draws["log"], np.log(each.draws["variance"]), atol=1e-12)
+    assert "ratio[1]" in fit.mismatch(finite_sample=True)
+    assert "ratio" not in regression_fit.draws
+
+
+def test_a_loaded_result_predicts_once_given_its_model_and_data(regression_fit, tmp_path):
+    path, data = regression_fit.save(tmp_path / "fit"), regression_data()
+    with pytest.raises(ValueError, match="model=model, data=data"):
+        bagjax.load(path).predict(NEW)
+    found = bagjax.load(path, regression, data).log_predictive_density(NEW)
+    np.testing.assert_array_equal(found, regression_fit.log_predictive_density(NEW))
+    for other in (regression_data(seed=1), {k: v[::-1] for k, v in data.items()}, NEW):
+        with pytest.raises(ValueError, match="not the ones that this result was fitted to"):
+            bagjax.load(path, regression, other)
