@@ -52,7 +52,9 @@ class Resampler:
             stratum = np.searchsorted(ends, block, "right") if len(ends) > 1 else np.zeros(1, int)
             # Saved results hold only the recipe. NumPy promises that raw bits never change, and
             # makes no such promise for Generator.integers. The modulo's bias is N / 2^64.
-            place = (stream.random_raw(len(block)) % length[stratum].astype(np.uint64)).view(np.int64)
+            place = (stream.random_raw(len(block)) % length[stratum].astype(np.uint64)).view(
+                np.int64
+            )
             drawn = first[stratum] + place
             if self.block_length > 1:
                 # Blocks wrap around, so that the ends are drawn as often as the middle. Each
@@ -104,7 +106,9 @@ class Units:
 
     @classmethod
     def rows(cls, unmasked: np.ndarray) -> "Units":
-        return cls(int(unmasked.sum()), np.where(unmasked, np.cumsum(unmasked, dtype=np.int32) - 1, -1))
+        return cls(
+            int(unmasked.sum()), np.where(unmasked, np.cumsum(unmasked, dtype=np.int32) - 1, -1)
+        )
 
     @property
     def sizes(self) -> np.ndarray:
@@ -175,7 +179,9 @@ class Resampling:
             raise ValueError("There is only one unit to resample. Give two or more clusters.")
         if self.strata is None:
             return Units(count, of_row, labels)
-        by_row = np.unique(_codes("strata", self.strata, len(unmasked))[0][inside], return_inverse=True)[1]
+        by_row = np.unique(
+            _codes("strata", self.strata, len(unmasked))[0][inside], return_inverse=True
+        )[1]
         strata = np.zeros(count, int)
         strata[of_row[inside]] = by_row
         if len(split := of_row[inside][strata[of_row[inside]] != by_row]):
@@ -184,7 +190,9 @@ class Resampling:
                 "cluster must lie in one; if strata reuse cluster labels, make the labels unique."
             )
         if np.bincount(strata).max() < 2:
-            raise ValueError("Every stratum has a single unit, so nothing would vary. Use wider strata.")
+            raise ValueError(
+                "Every stratum has a single unit, so nothing would vary. Use wider strata."
+            )
         return Units(count, of_row, labels, strata)
 
     def over(self, units: Units | int, default_size: str = "N") -> Resampler:

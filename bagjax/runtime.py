@@ -34,7 +34,10 @@ def precision(name: str = "float64") -> Iterator[None]:
     # A GPU otherwise multiplies float32 matrices in TF32, which costs whole nats at large N. A CPU
     # never does, and asking for the highest precision there turns off its fastest products.
     rounds = name == "float32" and devices()[0].platform != "cpu"
-    with jax.enable_x64(name == "float64"), jax.default_matmul_precision("highest" if rounds else None):
+    with (
+        jax.enable_x64(name == "float64"),
+        jax.default_matmul_precision("highest" if rounds else None),
+    ):
         yield
 
 

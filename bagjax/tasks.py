@@ -37,7 +37,9 @@ def run_task(config: BagConfig, out: Path, overwrite: bool) -> BaggedFit:
     with store.replacing(out / _CONFIG_FILE) as draft:
         draft.write_bytes(record.encode())
     indices = fit.criticism().table[["mismatch", "mcse"]].rename(columns={"mcse": "mcse_mismatch"})
-    summary = fit.compare(level=config.level).join(indices).assign(failed_replicates=len(fit.failed))
+    summary = (
+        fit.compare(level=config.level).join(indices).assign(failed_replicates=len(fit.failed))
+    )
     _write_csv(summary, out / "summary.csv")
     _write_csv(fit.diagnostics, out / "diagnostics.csv")
     with store.replacing(out / "posteriors.png") as draft:

@@ -60,7 +60,9 @@ def _measure(problem: str, name: str, replicates: int, on_cpu: bool, limit: floa
     if name == "bagjax":
         slow = problem == "guprenat"
         slope = None if not on_cpu else (2, 12) if slow else (10, 10 + replicates)
-        return launch("bagjax", limit, replicates=replicates, slope=slope, repeat=3 - 2 * slow, **job)
+        return launch(
+            "bagjax", limit, replicates=replicates, slope=slope, repeat=3 - 2 * slow, **job
+        )
     if name.startswith("nutpie") and not importlib.util.find_spec("nutpie"):
         return {"failed": "nutpie is not installed"}
     tuned = [json.loads(EFFORTS.read_text())[problem][sampler] for sampler in PEERS[name]]

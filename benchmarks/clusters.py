@@ -22,7 +22,9 @@ def schools_model(sigma: Any, y: Any) -> None:
     mu = numpyro.sample("mu", dist.Normal(0, 5))
     tau = numpyro.sample("tau", dist.HalfCauchy(5))
     with numpyro.plate("schools", len(y)):
-        numpyro.sample("y", dist.Normal(mu + tau * numpyro.sample("z", dist.Normal()), sigma), obs=y)
+        numpyro.sample(
+            "y", dist.Normal(mu + tau * numpyro.sample("z", dist.Normal()), sigma), obs=y
+        )
 
 
 def eight_schools() -> tuple[Any, dict[str, Any], Any]:
@@ -55,11 +57,15 @@ def numpyro_loop(problem: str, effort: Effort, target_accept: float = 0.8) -> Ca
         return mcmc.get_samples()
 
     def one(seed: int, counts: np.ndarray, length: int) -> Any:
-        copies = [np.flatnonzero(labels == unit) for unit in np.repeat(np.arange(len(counts)), counts)]
+        copies = [
+            np.flatnonzero(labels == unit) for unit in np.repeat(np.arange(len(counts)), counts)
+        ]
         rows = np.concatenate(copies)
         arrays = {k: np.resize(v[rows], length) for k, v in data.items() if k not in sizes}
         if "county" in arrays:
-            arrays["county"] = np.resize(np.repeat(np.arange(len(copies)), list(map(len, copies))), length)
+            arrays["county"] = np.resize(
+                np.repeat(np.arange(len(copies)), list(map(len, copies))), length
+            )
         with jax.enable_x64():
             return jax.device_get(fit(seed, arrays, np.arange(length) < len(rows)))
 
@@ -108,7 +114,10 @@ def compare(problem: str) -> str:
                 best = min(best, (_seconds(lambda s=sampler: s(fit.counts[:20])) / 20, effort))
                 break
     theirs, effort = best
-    cells = [f"{1000 * slope / REPLICATES:.1f}", f"{1000 * theirs:.1f} ({effort.warmup} + {effort.draws})"]
+    cells = [
+        f"{1000 * slope / REPLICATES:.1f}",
+        f"{1000 * theirs:.1f} ({effort.warmup} + {effort.draws})",
+    ]
     return f"| {problem} | {' | '.join(cells)} | {theirs * REPLICATES / slope:.1f}x |"
 
 

@@ -188,7 +188,9 @@ def _nutpie_jax(problem: str, effort: Effort) -> Fit:
         ["x"],
         effort,
     )
-    constrain = jax.jit(jax.vmap(lambda x: ravel_pytree(setup["constrain"](setup["unravel"](x)))[0]))
+    constrain = jax.jit(
+        jax.vmap(lambda x: ravel_pytree(setup["constrain"](setup["unravel"](x)))[0])
+    )
     return lambda seed, rows: constrain(fit(seed, rows))
 
 

@@ -26,7 +26,9 @@ def build(problem: str, data: dict[str, Any]) -> pm.Model:
             pm.Normal("seen", mean, pm.HalfNormal("sigma", 1), observed=d["y"])
         elif problem == "guprenat":
             logits = d["X"] @ pm.Normal("beta", 0, 5, shape=columns)
-            logits += pm.HalfNormal("sd_mother", 5) * pm.Normal("u", shape=d["mothers"])[d["mother"]]
+            logits += (
+                pm.HalfNormal("sd_mother", 5) * pm.Normal("u", shape=d["mothers"])[d["mother"]]
+            )
             logits += pm.HalfNormal("sd_place", 5) * pm.Normal("v", shape=d["places"])[d["place"]]
             _logistic(logits, d["y"])
         else:

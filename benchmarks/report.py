@@ -22,7 +22,13 @@ def _ratios(models: dict[str, Any]) -> str:
         ratios = [min(p[time] for p in peers) / ours[time] for time in ("further", "cold", "warm")]
         cold.append(ratios[1])
         one_fit = methods.get("default-fit", {}).get("cold")
-        rows.append([problem, *(f"{r:.1f}x" for r in ratios), f"{ours['cold'] / one_fit:.2f}" if one_fit else ""])
+        rows.append(
+            [
+                problem,
+                *(f"{r:.1f}x" for r in ratios),
+                f"{ours['cold'] / one_fit:.2f}" if one_fit else "",
+            ]
+        )
     if cold:
         rows.append(["geometric mean", "", f"{statistics.geometric_mean(cold):.1f}x", "", ""])
     header = ["Model", "Further replicate", "Whole job, cold", "Whole job, warm", "Default fits"]
@@ -37,7 +43,9 @@ def _details(results: dict[str, Any]) -> str:
             if "failed" in found:
                 rows.append([problem, name, found["failed"], *[""] * 5])
             elif "ess" not in found:
-                rows.append([problem, name, "4 x (1000 + 1000)", "", f"{found['cold']:.1f}", "", "", ""])
+                rows.append(
+                    [problem, name, "4 x (1000 + 1000)", "", f"{found['cold']:.1f}", "", "", ""]
+                )
             else:
                 partial = found.get("timed", results["replicates"]) < results["replicates"]
                 rows.append(

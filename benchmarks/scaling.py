@@ -31,4 +31,6 @@ if __name__ == "__main__":
     else:
         print("| N | B | Seconds | Peak memory (GB) |\n| --- | --- | --- | --- |", flush=True)
         for size in SIZES:
-            subprocess.run([sys.executable, "-m", "benchmarks.scaling", *map(str, size)], check=True)
+            subprocess.run(
+                [sys.executable, "-m", "benchmarks.scaling", *map(str, size)], check=True
+            )

@@ -32,6 +32,22 @@ def _timed(function: Callable[[], Any]) -> tuple[float, Any]:
     return time.perf_counter() - start, result
 
 
+def _cold_and_warm(job: Job, whole_job: Callable[[], Any]) -> tuple[float, float, Any]:
+    """Seconds from the start of the process to the first result, and seconds for a second one."""
+    import jax
+
+    compiling = []
+    jax.monitoring.register_event_duration_secs_listener(
+        lambda event, seconds, **_: compiling.append(seconds) if "/compile/" in event else None
+    )
+    first, result = _timed(whole_job)
+    cold = time.time() - job["started"]
+    if jax.default_backend() != "cpu" and first > 60:  # Too long to run twice.
+        return cold, first - sum(compiling), result
+    del result
+    return cold, *_timed(whole_job)
+
+
 def _judge(job: Job, draws: np.ndarray) -> Job:
     from benchmarks import accuracy
 
@@ -107,9 +123,7 @@ def peer(job: Job) -> Job:
         pooled.mean(0), pooled.std(0), np.quantile(pooled, [0.05, 0.5, 0.95], axis=0)
         return draws
 
-    whole_job()
-    cold = time.time() - job["started"]
-    warm, draws = _timed(whole_job)
+    cold, warm, draws = _cold_and_warm(job, whole_job)
     return {"cold": cold, "warm": warm, "further": warm / job["replicates"], **_judge(job, draws)}
 
 
@@ -123,17 +137,20 @@ def bagjax(job: Job) -> Job:
         fit.summary()
         return fit
 
-    fit = whole_job(job["replicates"])
-    cold = time.time() - job["started"]
+    if job["slope"] is None:
+        # Lanes come in one width, so on a GPU a further replicate is priced as its share of a run.
+        cold, warm, fit = _cold_and_warm(job, partial(whole_job, job["replicates"]))
+        result = {"cold": cold, "warm": warm, "further": warm / job["replicates"]}
+    else:
+        fit = whole_job(job["replicates"])
+        result = {"cold": time.time() - job["started"]}
     from benchmarks.peers import side_by_side
 
-    result = {"cold": cold, "failed_replicates": len(fit.failed)}
     result |= _judge(job, side_by_side({k: v[:100] for k, v in fit.draws.items()}, leading=2))
-    del fit
+    result["failed_replicates"] = len(fit.failed)
     if job["slope"] is None:
-        # Lanes come in one width, so on a GPU the next replicate is priced as its share of a run.
-        warm = np.median([_timed(partial(whole_job, job["replicates"]))[0] for _ in range(job["repeat"])])
-        return result | {"warm": warm, "further": warm / job["replicates"]}
+        return result
+    del fit
     # The cost of a further replicate is the slope between two runs with nothing left to compile.
     few, many = job["slope"]
     if job["repeat"] > 1:

@@ -22,7 +22,9 @@ def centred_schools(sigma: Any, y: Any) -> None:
     mu = numpyro.sample("mu", dist.Normal(0, 5))
     tau = numpyro.sample("tau", dist.HalfCauchy(5))
     with numpyro.plate("schools", len(y)):
-        numpyro.sample("y", dist.Normal(numpyro.sample("theta", dist.Normal(mu, tau)), sigma), obs=y)
+        numpyro.sample(
+            "y", dist.Normal(numpyro.sample("theta", dist.Normal(mu, tau)), sigma), obs=y
+        )
 
 
 def funnel() -> tuple[Any, dict[str, Any]]:

@@ -20,4 +20,6 @@ if __name__ == "__main__":
     assert {(device, 40, True) for device in jax.devices()} <= used
     assert len(jax.devices()) == 3
     assert fit.diagnostics["ess_bulk"].median() >= 100
-    assert_exact(flat(fit.draws, ["beta", "variance"]), *exact_regression(**data, counts=fit.counts))
+    assert_exact(
+        flat(fit.draws, ["beta", "variance"]), *exact_regression(**data, counts=fit.counts)
+    )

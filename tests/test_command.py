@@ -24,7 +24,9 @@ def config(tmp_path):
 
 
 def run(config, *options):
-    return CliRunner().invoke(app, ["run", str(config), "--out", str(config.parent / "out"), *options])
+    return CliRunner().invoke(
+        app, ["run", str(config), "--out", str(config.parent / "out"), *options]
+    )
 
 
 def test_the_quickstart_shows_a_standard_interval_that_is_too_narrow(config):

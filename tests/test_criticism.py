@@ -31,7 +31,9 @@ def test_the_index_matches_the_closed_form(spread, size):
     x = spread * NOISE
     criticism = bag(location, {"x": x, "prior_sd": 10.0}, bootstrap_size=size).criticism()
     standard, bagged = exact_variances(x, 10, size)
-    assert abs(criticism.overall - (1 - 200 * standard / (size * bagged))) < 4 * criticism.overall_mcse
+    assert (
+        abs(criticism.overall - (1 - 200 * standard / (size * bagged))) < 4 * criticism.overall_mcse
+    )
     assert ("is overconfident about 'theta'" in criticism.verdict) == (spread == 3)
 
 
@@ -74,7 +76,9 @@ def test_a_right_model_seldom_alarms_and_the_errors_are_calibrated():
     tables = [bag(regression, data, seed=seed).criticism().table for seed in range(20)]
     assert all(table.loc["beta[1]", "mismatch"] > 0 for table in tables)
     indices, errors = (np.array([t[column] for t in tables]) for column in ("mismatch", "mcse"))
-    assert np.mean(indices.var(0, ddof=1) / np.mean(errors**2, 0)) ** 0.5 == pytest.approx(1, abs=0.35)
+    assert np.mean(indices.var(0, ddof=1) / np.mean(errors**2, 0)) ** 0.5 == pytest.approx(
+        1, abs=0.35
+    )
 
 
 def test_the_plot_shows_each_index(regression_fit):
@@ -127,17 +131,24 @@ def test_label_switching():
     assert switching.account({"sorted": np.sort(fit.draws["mu"])}) is None
 
     rng = np.random.default_rng(0)
-    alike = rng.normal(size=(100, 1, 6)) + 0.1 * rng.normal(size=(100, 50, 6)) + [0, 0, 0, 1, 20, 20]
+    alike = (
+        rng.normal(size=(100, 1, 6)) + 0.1 * rng.normal(size=(100, 50, 6)) + [0, 0, 0, 1, 20, 20]
+    )
     assert switching.account({"coefficients": alike}) is None
 
 
 @pytest.mark.skipif(jax.default_backend() != "cpu", reason="a GPU's sums are not ordered")
-@pytest.mark.parametrize("keywords", [{}, {"clusters": np.arange(120) ** 2 % 23}, {"block_length": 5}])
+@pytest.mark.parametrize(
+    "keywords", [{}, {"clusters": np.arange(120) ** 2 % 23}, {"block_length": 5}]
+)
 def test_adding_replicates_equals_asking_for_them_at_first(keywords, tmp_path):
     data = regression_data()
     whole, first = (bag(regression, data, num_bootstraps=b, **keywords) for b in (9, 4))
     loaded = bagjax.load(first.save(tmp_path / "fit"), regression, data)
-    for grown in (first.extend(2, progress=False).extend(3, progress=False), loaded.extend(5, progress=False)):
+    for grown in (
+        first.extend(2, progress=False).extend(3, progress=False),
+        loaded.extend(5, progress=False),
+    ):
         np.testing.assert_array_equal(flat(grown.draws), flat(whole.draws))
         np.testing.assert_array_equal(grown.counts, whole.counts)
         pd.testing.assert_frame_equal(grown.diagnostics, whole.diagnostics)
@@ -152,7 +163,9 @@ def test_growing_to_a_monte_carlo_error():
     needed = (summary["sd_between"] / summary["sd"] / 0.05).max() ** 2
     assert needed <= fit.num_bootstraps < 2 * needed
     with pytest.warns(bagjax.ConvergenceWarning, match="Raise max_bootstraps"):
-        capped = fit.extend(target_mcse=0.001, max_bootstraps=fit.num_bootstraps + 3, progress=False)
+        capped = fit.extend(
+            target_mcse=0.001, max_bootstraps=fit.num_bootstraps + 3, progress=False
+        )
     assert capped.num_bootstraps == fit.num_bootstraps + 3
 
 

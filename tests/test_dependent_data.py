@@ -47,7 +47,11 @@ def nested(group, family, x, y, groups, families):
 
 def also_for_each_row(group, x, y, groups):
     outer = sample("z", dist.Normal(0, 2).expand([groups]))
-    sample("y", dist.Normal(line(x) + outer[group] + sample("e", dist.Normal(jnp.zeros_like(x)))), obs=y)
+    sample(
+        "y",
+        dist.Normal(line(x) + outer[group] + sample("e", dist.Normal(jnp.zeros_like(x)))),
+        obs=y,
+    )
 
 
 def exact(counts, x, covariance, unit=GROUP):

@@ -34,7 +34,9 @@ def test_a_replicate_depends_on_the_seed_and_its_index_alone(regression_fit):
 def test_kinds_of_data(convert):
     data = {key: value.astype(np.float32) for key, value in regression_data().items()}
     expected = bag(regression, data, num_bootstraps=2)
-    found = bag(regression, {"X": pd.DataFrame(data["X"]), "y": convert(data["y"])}, num_bootstraps=2)
+    found = bag(
+        regression, {"X": pd.DataFrame(data["X"]), "y": convert(data["y"])}, num_bootstraps=2
+    )
     np.testing.assert_array_equal(flat(found.draws), flat(expected.draws))
 
 
@@ -52,7 +54,9 @@ def test_a_changed_global_is_noticed():
     prior = {"mean": 0.0}
 
     def model(y):
-        numpyro.sample("y", dist.Normal(numpyro.sample("mu", dist.Normal(prior["mean"], 0.1))), obs=y)
+        numpyro.sample(
+            "y", dist.Normal(numpyro.sample("mu", dist.Normal(prior["mean"], 0.1))), obs=y
+        )
 
     for prior["mean"] in (0.0, 50.0):
         found = bag(model, {"y": np.zeros(100)}, num_bootstraps=8).summary().loc["mu"]
@@ -181,7 +185,9 @@ def test_full_width_lanes_on_several_devices():
         "JAX_PLATFORMS": "cpu",
     }
     root = Path(__file__).parent.parent
-    subprocess.run([sys.executable, "-m", "tests.several_devices"], env=environment, cwd=root, check=True)
+    subprocess.run(
+        [sys.executable, "-m", "tests.several_devices"], env=environment, cwd=root, check=True
+    )
 
 
 @pytest.mark.parametrize("capacity", [1, 4, 100])

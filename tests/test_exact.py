@@ -138,7 +138,9 @@ def test_a_separable_logistic_regression():
     model, data = hard_models.separable()
     fit = bag(model, data, num_bootstraps=40)
 
-    grid = np.stack(np.meshgrid(np.linspace(-15, 15, 301), np.linspace(-5, 55, 301)), -1).reshape(-1, 2)
+    grid = np.stack(np.meshgrid(np.linspace(-15, 15, 301), np.linspace(-5, 55, 301)), -1).reshape(
+        -1, 2
+    )
     logits = grid[:, :1] + grid[:, 1:] * data["x"]
     log_density = (data["y"] * logits - np.logaddexp(0, logits)) @ fit.counts.T
     mass = special.softmax(log_density.T - (grid**2).sum(1) / 200, axis=1)

@@ -21,7 +21,9 @@ def exact_predictive(counts):
         beta = np.linalg.solve(precision, X.T * w @ y)
         shape, scale = 2 + w.sum() / 2, 1 + (w @ y**2 - beta @ precision @ beta) / 2
         leverage = np.sum(NEW["X"] @ np.linalg.inv(precision) * NEW["X"], axis=1)
-        parts.append(np.broadcast_arrays(2 * shape, NEW["X"] @ beta, np.sqrt(scale / shape * (1 + leverage))))
+        parts.append(
+            np.broadcast_arrays(2 * shape, NEW["X"] @ beta, np.sqrt(scale / shape * (1 + leverage)))
+        )
     return stats.t(*np.stack(parts, axis=1))
 
 
@@ -44,7 +46,9 @@ def test_predictions_match_the_closed_form(regression_fit, which, small_blocks, 
     # Rows in different blocks have noise of their own.
     assert np.abs(np.corrcoef(flat(found.draws).reshape(-1, 150).T) - np.eye(150)).max() < 0.5
 
-    density = stats.norm.pdf(NEW["y"], fit.draws["beta"] @ NEW["X"].T, fit.draws["sigma"][..., None])
+    density = stats.norm.pdf(
+        NEW["y"], fit.draws["beta"] @ NEW["X"].T, fit.draws["sigma"][..., None]
+    )
     log_density = fit.log_predictive_density(NEW)
     np.testing.assert_allclose(log_density, np.log(density.mean((0, 1))))
     error = density.std((0, 1)) / density.mean((0, 1)) / np.sqrt(count / 2)
@@ -60,10 +64,17 @@ def test_a_new_cluster_draws_its_effect_from_the_prior():
 
     group = np.arange(60) % 12
     y = np.random.default_rng(0).normal(size=60) + group / 2
-    fit = bag(model, {"group": group, "weight": 0.5, "y": y, "groups": 12}, clusters="group", num_bootstraps=30)
+    fit = bag(
+        model,
+        {"group": group, "weight": 0.5, "y": y, "groups": 12},
+        clusters="group",
+        num_bootstraps=30,
+    )
     mu = fit.draws["mu"].ravel()
 
-    means = fit.predict({"group": [0, 0, 1], "groups": 2}, sites="mean").draws["mean"].reshape(-1, 3)
+    means = (
+        fit.predict({"group": [0, 0, 1], "groups": 2}, sites="mean").draws["mean"].reshape(-1, 3)
+    )
     np.testing.assert_array_equal(means[:, 0], means[:, 1])
     assert stats.kstest((means[:, 2] - mu) / 2, "norm").pvalue > 1e-4
     found = fit.log_predictive_density(pd.DataFrame({"group": [3], "y": [1.0]}, index=["new"]))
@@ -73,11 +84,19 @@ def test_a_new_cluster_draws_its_effect_from_the_prior():
 
 def test_a_model_that_needs_concrete_data_predicts():
     def model(group, y=None):
-        sample("y", dist.Normal(sample("mu", dist.Normal(0, 9).expand([len(np.unique(group))]))[group], 0.1), obs=y)
+        sample(
+            "y",
+            dist.Normal(
+                sample("mu", dist.Normal(0, 9).expand([len(np.unique(group))]))[group], 0.1
+            ),
+            obs=y,
+        )
 
     group = np.arange(60) % 3
     fit = bag(model, {"group": group, "y": 5.0 * group}, num_bootstraps=4)
-    np.testing.assert_allclose(fit.predict({"group": np.array([2, 2, 0])}).mean, [10, 10, 0], atol=0.05)
+    np.testing.assert_allclose(
+        fit.predict({"group": np.array([2, 2, 0])}).mean, [10, 10, 0], atol=0.05
+    )
     with pytest.raises(ValueError, match="label 3"):
         fit.predict({"group": np.array([3])})
 
@@ -100,7 +119,9 @@ def test_bad_new_data(regression_fit, call, data, message):
 
 @pytest.mark.parametrize("log", [jnp.log, np.log])
 def test_a_function_of_the_parameters_is_summarised_like_one(regression_fit, log):
-    fit = regression_fit.derive(ratio=lambda p: p["beta"][1:] / p["sigma"], log=lambda p: log(p["variance"]))
+    fit = regression_fit.derive(
+        ratio=lambda p: p["beta"][1:] / p["sigma"], log=lambda p: log(p["variance"])
+    )
     for each in (fit, fit.standard):
         ratio = each.draws["beta"][..., 1:] / each.draws["sigma"][..., None]
         np.testing.assert_allclose(each.summary("ratio")["mean"], ratio.mean((0, 1)))

@@ -23,7 +23,9 @@ def test_replicates_match_numpyro_on_the_resampled_rows(name):
 
     checked = 2 if slow else 4
     data_sets = [repeat_rows(data, counts) for counts in fit.counts[:checked]]
-    expected = numpyro_draws(model, data_sets, 500, 600 if slow else 1500, dense_mass=name == "diamonds")
+    expected = numpyro_draws(
+        model, data_sets, 500, 600 if slow else 1500, dense_mass=name == "diamonds"
+    )
     assert_same_posteriors(flat(fit.draws)[:checked], flat(expected, fit.draws))
     assert fit.diagnostics["ess_bulk"].median() >= 100
 

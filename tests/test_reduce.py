@@ -34,7 +34,9 @@ def test_monte_carlo_errors_are_the_spread_over_repeats():
         (np.sqrt(found.within + found.between), found.sd_error),
         (found.quantiles, found.quantile_errors),
     ]:
-        assert np.sqrt(np.mean(error**2)) / estimate.std() == pytest.approx(1, abs=4 / np.sqrt(2 * repeats))
+        assert np.sqrt(np.mean(error**2)) / estimate.std() == pytest.approx(
+            1, abs=4 / np.sqrt(2 * repeats)
+        )
 
 
 @pytest.mark.parametrize("chains", [1, 4])

@@ -41,7 +41,9 @@ def test_plot_draws_both_intervals(regression_fit):
     assert [panel.get_title() for panel in figure.axes] == LABELS
     bars = [line.get_xdata() for line in figure.axes[3].lines if len(line.get_xdata()) == 2]
     row = regression_fit.compare(level=0.8).loc["beta[1]"]
-    np.testing.assert_allclose(np.ravel(bars), row[["standard_lower", "standard_upper", "lower", "upper"]])
+    np.testing.assert_allclose(
+        np.ravel(bars), row[["standard_lower", "standard_upper", "lower", "upper"]]
+    )
 
 
 def test_a_site_name_stays_text_in_a_plot(regression_fit):
@@ -59,7 +61,8 @@ def test_replicates_are_not_exported_as_chains(regression_fit, tmp_path):
     posterior = tree["posterior"]
     assert posterior.sizes["chain"] == 1
     np.testing.assert_array_equal(
-        posterior["beta"].values[0, posterior["replicate"].values == 3], regression_fit.draws["beta"][3]
+        posterior["beta"].values[0, posterior["replicate"].values == 3],
+        regression_fit.draws["beta"][3],
     )
     assert regression_fit.standard.to_datatree()["posterior"].sizes["chain"] == 4
 

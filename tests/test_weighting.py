@@ -43,7 +43,9 @@ CASES = {}
 def case(outcome, data=None, rows=None, **keywords):
     def register(model):
         name = "-".join([model.__name__, *keywords])
-        CASES[name] = Case(model, {"x": X, "y": Y} if data is None else data, outcome, keywords, rows)
+        CASES[name] = Case(
+            model, {"x": X, "y": Y} if data is None else data, outcome, keywords, rows
+        )
         return model
 
     return register
@@ -125,6 +127,11 @@ def own_mask(x, y, seen):
     mean = line(x)
     with plate("rows", len(y)), handlers.mask(mask=seen):
         sample("y", dist.Normal(mean), obs=y)
+
+
+@case(Method.GATHER, {"x": X * np.geomspace(0.01, 900, N), "y": (Y > 0).astype(int)})
+def logistic(x, y):
+    sample("y", dist.Bernoulli(logits=line(x)), obs=y)
 
 
 @case(Method.GATHER)

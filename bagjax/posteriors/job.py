@@ -117,7 +117,9 @@ class Job:
         if used < rows.count:
             what += f", leaving out {rows.count - used} masked rows"
         notes = [f"Resampled {what}."]
-        if resampler.strata is not None and (lone := int((np.bincount(resampler.strata) == 1).sum())):
+        if resampler.strata is not None and (
+            lone := int((np.bincount(resampler.strata) == 1).sum())
+        ):
             notes.append(f"{lone} strata have one unit each, and add nothing to the bag's spread.")
         if fixed := [name for name in sites.observed if name not in rows.sites]:
             notes.append(f"Site {listing(fixed)} is not resampled, and acts as part of the prior.")

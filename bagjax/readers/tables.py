@@ -41,7 +41,9 @@ class Table:
         cells = self._column(name)
         if (cells == "").any():
             line = cells.index[cells == ""][0]
-            raise ValueError(f"{self.path}, line {line}: column {name!r} is empty. Label every row.")
+            raise ValueError(
+                f"{self.path}, line {line}: column {name!r} is empty. Label every row."
+            )
         numbers = pd.to_numeric(cells, errors="coerce")
         alike = numbers.notna().all() and numbers.nunique() == cells.nunique()
         return np.asarray(numbers if alike else cells)
@@ -54,12 +56,16 @@ class Table:
                 "'columns' maps the model's arguments to columns, and 'arguments' to constants."
             )
         if len(positions) > 1:
-            raise ValueError(f"{self.path} has {len(positions)} columns called {name!r}. Rename one.")
+            raise ValueError(
+                f"{self.path} has {len(positions)} columns called {name!r}. Rename one."
+            )
         return self.cells[positions[0]]
 
     def _positions(self, name: str) -> list[int]:
         exact = [i for i, each in enumerate(self.names) if each == name]
-        return exact or [i for i, each in enumerate(self.names) if each.casefold() == name.casefold()]
+        return exact or [
+            i for i, each in enumerate(self.names) if each.casefold() == name.casefold()
+        ]
 
     def _parse(self, name: str, cells: pd.Series) -> np.ndarray:
         text = cells.str.lower().replace(_TRUTH).str.replace("\N{MINUS SIGN}", "-")
@@ -138,12 +144,14 @@ def _separator(text: str) -> str:
     """The one that splits the most lines alike. Commas come last, as they may be decimal marks."""
 
     def agreeing_lines(separator: str) -> int:
-        rows = list(islice(csv.reader(io.StringIO(text[:2**20]), delimiter=separator), _LINES_INSPECTED))
+        rows = list(
+            islice(csv.reader(io.StringIO(text[: 2**20]), delimiter=separator), _LINES_INSPECTED)
+        )
         widths = Counter(len(row) for row in rows if len(row) > 1)
         return max(widths.values(), default=0)
 
     best = max(_SEPARATORS, key=agreeing_lines)
-    lines = [line for line in text[:2**20].splitlines()[:_LINES_INSPECTED] if line.strip()]
+    lines = [line for line in text[: 2**20].splitlines()[:_LINES_INSPECTED] if line.strip()]
     return best if agreeing_lines(best) > len(lines) / 2 else ","
 
 

@@ -141,7 +141,9 @@ class BaggedFit(Posterior):
         """This result with more sites, each a function of one draw's dictionary of sites."""
         draws = derived(self.draws, functions)
         standard = replace(self.standard, draws=derived(self.standard.draws, functions))
-        return replace(self, draws=draws, standard=standard, _functions=self._functions | functions, _priors={})
+        return replace(
+            self, draws=draws, standard=standard, _functions=self._functions | functions, _priors={}
+        )
 
     def extend(
         self,
@@ -161,7 +163,9 @@ class BaggedFit(Posterior):
             progress: Whether to show progress bars.
         """
         if (num_bootstraps is None) == (target_mcse is None):
-            raise ValueError("Give extend either num_bootstraps, the number to add, or target_mcse.")
+            raise ValueError(
+                "Give extend either num_bootstraps, the number to add, or target_mcse."
+            )
         if num_bootstraps is not None:
             fit = self._add(whole_number("num_bootstraps", num_bootstraps, least=1), progress)
         else:
@@ -303,7 +307,9 @@ class BaggedFit(Posterior):
         return np.concatenate([np.ravel(self._priors[name]) for name in draws])
 
     def _derivations(self) -> dict[str, Any]:
-        if lost := [k for k in self.draws if k not in self.recipe.kept and k not in self._functions]:
+        if lost := [
+            k for k in self.draws if k not in self.recipe.kept and k not in self._functions
+        ]:
             raise ValueError(
                 f"Site {lost} came from derive(), whose functions are not saved. Do this before "
                 "derive(), on a result saved without such sites."
@@ -312,7 +318,9 @@ class BaggedFit(Posterior):
 
     def _add(self, count: int, progress: bool) -> "BaggedFit":
         if self.resampler.given is not None:
-            raise ValueError("This result has your own counts. Call bag again with more rows of them.")
+            raise ValueError(
+                "This result has your own counts. Call bag again with more rows of them."
+            )
         job, functions = self._job("Adding replicates"), self._derivations()
         self.recipe.check(job)
         have = self.num_bootstraps
@@ -320,11 +328,15 @@ class BaggedFit(Posterior):
         solved = job.solve(resampler, range(have, have + count), progress)
         new = derived(solved["draws"], functions)
         if any(new[name].shape[1:] != values.shape[1:] for name, values in self.draws.items()):
-            raise ValueError("This version keeps another number of draws. Fit again with bagjax.bag.")
+            raise ValueError(
+                "This version keeps another number of draws. Fit again with bagjax.bag."
+            )
         diagnostics = [self.diagnostics, health.diagnostics(solved, "replicate")]
         return replace(
             self,
-            draws={name: np.concatenate([values, new[name]]) for name, values in self.draws.items()},
+            draws={
+                name: np.concatenate([values, new[name]]) for name, values in self.draws.items()
+            },
             diagnostics=pd.concat(diagnostics, ignore_index=True).rename_axis("replicate"),
             resampler=resampler,
         )

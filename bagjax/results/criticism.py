@@ -100,4 +100,6 @@ def criticise(
         {"mismatch": index, "mcse": error / nudge, "judged": judged & regular}, bagged.index
     )
     # A constant, such as the corner of a correlation matrix, has nothing to be wrong about.
-    return Criticism(table[bagged_sd > 1e-12 * np.abs(bagged["mean"].to_numpy())], prior is not None)
+    return Criticism(
+        table[bagged_sd > 1e-12 * np.abs(bagged["mean"].to_numpy())], prior is not None
+    )

@@ -69,4 +69,6 @@ def announce(*accounts: str | None) -> None:
 
 
 def to_stored(table: pd.DataFrame) -> dict[str, Any]:
-    return {"status": table["status"].tolist()} | {name: table[name].to_numpy() for name in _COLUMNS}
+    return {"status": table["status"].tolist()} | {
+        name: table[name].to_numpy() for name in _COLUMNS
+    }

@@ -20,13 +20,17 @@ def overlap(
     """
     for fit in (first, second):
         if not isinstance(fit, BaggedFit | StandardFit):
-            raise ValueError(f"overlap takes two results of bagjax.bag, not a {type(fit).__name__}.")
+            raise ValueError(
+                f"overlap takes two results of bagjax.bag, not a {type(fit).__name__}."
+            )
     one, other = (fit.summary(sites, level)[["lower", "upper"]] for fit in (first, second))
-    table = one.join(other, how="inner", lsuffix="_first", rsuffix="_second")
+    table = one.add_suffix("_first", axis=1).join(other.add_suffix("_second", axis=1), how="inner")
     if table.empty:
         raise ValueError("The two fits share no quantity. Give their sites the same names.")
     lower, upper = table[["lower_first", "lower_second"]], table[["upper_first", "upper_second"]]
     table["overlap"] = lower.max(axis=1, skipna=False) <= upper.min(axis=1, skipna=False)
     if isinstance(first, BaggedFit) and isinstance(second, BaggedFit):
-        table["standard_overlap"] = overlap(first.standard, second.standard, sites, level)["overlap"]
+        table["standard_overlap"] = overlap(first.standard, second.standard, sites, level)[
+            "overlap"
+        ]
     return table

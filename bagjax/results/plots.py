@@ -38,7 +38,9 @@ def densities(bagged: Draws, standard: Draws, level: float, num_failed: int) -> 
     for panel in panels.flat[len(shown) :]:
         panel.remove()
     handles = [plt.Line2D([], [], color=colour, linewidth=3) for colour in (_STANDARD, _BAGGED)]
-    figure.legend(handles, ["standard", "bagged"], loc="outside lower center", ncols=2, frameon=False)
+    figure.legend(
+        handles, ["standard", "bagged"], loc="outside lower center", ncols=2, frameon=False
+    )
     title = f"Posterior densities, with {level * 100:g}% intervals beneath"
     if (total := len(tables.labels(bagged))) > len(shown):
         title += f"\n{len(shown)} of {total} quantities; choose others with sites="
@@ -63,7 +65,9 @@ def mismatch_indices(table: pd.DataFrame, finite_sample: bool, alarming: float) 
     panel.set_yticks(rows, shown.index, parse_math=False)
     panel.set(xlim=(-1, 1), ylim=(len(shown) - 0.5, -0.5))
     panel.set_xlabel("← cautious        0: the model fits        overconfident →")
-    title = f"{'Finite-sample mismatch' if finite_sample else 'Mismatch'} index, ± 2 Monte Carlo errors"
+    title = (
+        f"{'Finite-sample mismatch' if finite_sample else 'Mismatch'} index, ± 2 Monte Carlo errors"
+    )
     if len(shown) < len(table):
         title += f"\nthe {len(shown)} largest of {len(table)}"
     if not shown["judged"].all():

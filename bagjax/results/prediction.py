@@ -59,7 +59,9 @@ class Prediction:
         for start, block in self._blocks():
             for name, values in block.items():
                 table = self._summarise({name: values}, level)
-                parts.setdefault(name, []).append(table.set_axis(tables.labels({name: values}, start)))
+                parts.setdefault(name, []).append(
+                    table.set_axis(tables.labels({name: values}, start))
+                )
         return pd.concat([table for site in parts.values() for table in site])
 
     def __repr__(self) -> str:
@@ -84,7 +86,10 @@ def predict(
 
     def blocks() -> Iterator[tuple[int, Draws]]:
         for start, block in new.simulate(pooled, names, seed):
-            yield start, {name: block[name].reshape(*shape, *block[name].shape[1:]) for name in names}
+            yield (
+                start,
+                {name: block[name].reshape(*shape, *block[name].shape[1:]) for name in names},
+            )
 
     size = shape[0] * shape[1] * new.num_rows * len(names)
     return Prediction(blocks, summarise, size, probability("level", level))
@@ -103,5 +108,7 @@ def _pooled(job: Job, draws: Draws, num_draws: int | None) -> tuple[tuple[int, i
     kept = length if num_draws is None else min(whole_number("num_draws", num_draws, 1), length)
     which = np.arange(kept) * length // kept
     fitted = job.weighting.binding.sites.latent.keys() - job.own_latents
-    pooled = {k: v[:, which].reshape(runs * kept, *v.shape[2:]) for k, v in draws.items() if k in fitted}
+    pooled = {
+        k: v[:, which].reshape(runs * kept, *v.shape[2:]) for k, v in draws.items() if k in fitted
+    }
     return (runs, kept), pooled

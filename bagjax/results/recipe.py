@@ -40,7 +40,10 @@ class Recipe:
         return cls(
             asdict(job.settings),
             runtime.versions(),
-            {k: v if v is None or isinstance(v, str) else list(v) for k, v in asdict(choice).items()},
+            {
+                k: v if v is None or isinstance(v, str) else list(v)
+                for k, v in asdict(choice).items()
+            },
             label_entries,
             ordered,
             list(job.kept),
@@ -48,7 +51,8 @@ class Recipe:
             list(job.group_effects),
             any(site.is_mixture or site.is_factor for site in weighted),
             None if labels is None else job.units.of_row,
-            labels and [each if isinstance(each, int | float | str) else str(each) for each in labels],
+            labels
+            and [each if isinstance(each, int | float | str) else str(each) for each in labels],
             job.weighting.point,
             job.signature(job.weighting.point),
         )

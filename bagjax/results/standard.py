@@ -33,7 +33,9 @@ class StandardFit(Posterior):
         ess, r_hat = (np.concatenate(part) for part in zip(*parts, strict=True))
         table = self._table(draws, level)
         varies = table["sd"].to_numpy() > 0
-        return table.assign(ess_bulk=np.where(varies, ess, np.nan), r_hat=np.where(varies, r_hat, np.nan))
+        return table.assign(
+            ess_bulk=np.where(varies, ess, np.nan), r_hat=np.where(varies, r_hat, np.nan)
+        )
 
     def to_datatree(self) -> "xarray.DataTree":
         """The chains as ArviZ takes them."""

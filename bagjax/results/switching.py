@@ -28,7 +28,9 @@ def _switches(values: np.ndarray) -> bool:
         if not 2 <= means.shape[axis] <= _MOST_COMPONENTS:
             continue
         order = np.argsort(np.moveaxis(means, axis, -1), axis=-1)
-        ranked, widths = (np.take_along_axis(np.moveaxis(a, axis, -1), order, -1) for a in (means, sds))
+        ranked, widths = (
+            np.take_along_axis(np.moveaxis(a, axis, -1), order, -1) for a in (means, sds)
+        )
         spread = np.hypot(ranked.std(0), widths.mean(0))
         apart = np.diff(ranked.mean(0)) > 3 * (spread[..., 1:] + spread[..., :-1])
         below = np.cumsum(2**order, axis=-1)[..., :-1]

@@ -56,7 +56,9 @@ def matching(draws: Draws, wanted: Draws) -> Draws:
     if not wanted.keys() <= found.keys():
         for name, values in draws.items():
             places = np.ndindex(values.shape[2:])
-            found |= {_label(name, p): values[:, :, *p] for p in places if _label(name, p) in wanted}
+            found |= {
+                _label(name, p): values[:, :, *p] for p in places if _label(name, p) in wanted
+            }
     return {name: found[name] for name in wanted}
 
 

@@ -12,7 +12,15 @@ from typing import Any
 import numpy as np
 
 from bagjax.checks import listing
-from bagjax.posteriors.model.binding import Arrays, Binding, Terms, bind, close, finite_points, take_rows
+from bagjax.posteriors.model.binding import (
+    Arrays,
+    Binding,
+    Terms,
+    bind,
+    close,
+    finite_points,
+    take_rows,
+)
 from bagjax.posteriors.model.inputs import Inputs, read_inputs
 from bagjax.posteriors.model.rows import Choice, Rows, find_rows
 from bagjax.posteriors.model.sites import Sites, Unsupported
@@ -245,9 +253,13 @@ class _Trial:
                 if not close(expected, found):
                     self.culprit = name
                     return False
-            if only is None and sites is None and not all(
-                self._follows(value, part.values[name], rows)
-                for name, value in whole.values.items()
+            if (
+                only is None
+                and sites is None
+                and not all(
+                    self._follows(value, part.values[name], rows)
+                    for name, value in whole.values.items()
+                )
             ):
                 return False
         return True

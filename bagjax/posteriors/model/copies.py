@@ -143,7 +143,9 @@ def _levels(weighting: Weighting, family: Family, resampler: Resampler) -> Level
         for name, array in binding.traced.items()
         if count in array.shape and name not in weighting.axes and name in reads
     }
-    integers = tuple(n for n in binding.integers_equal_to(count) if n not in (weighting.sizes or ()))
+    integers = tuple(
+        n for n in binding.integers_equal_to(count) if n not in (weighting.sizes or ())
+    )
     for sizes in [(), *((name,) for name in integers), integers] if needed != count else []:
         try:
             latent = binding.select(axes, np.zeros(needed, int), sizes).sites.latent

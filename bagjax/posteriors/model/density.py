@@ -13,6 +13,7 @@ from numpyro import handlers
 from numpyro.infer.util import potential_energy
 from numpyro.primitives import Messenger
 
+from bagjax.posteriors.model import logistic
 from bagjax.posteriors.model.binding import Arrays, Binding
 from bagjax.posteriors.model.weighting import Method, Weighting
 from bagjax.resample import Resampler, Units
@@ -165,7 +166,9 @@ class Density:
 
 def usual_rows(needed: np.ndarray, capacity: int) -> int | None:
     """The length of a short branch that serves most replicates, if one would save much."""
-    lengths = np.unique(np.ceil(needed.mean() + needed.std() * np.array([0.5, 1, 2, 3])).astype(int))
+    lengths = np.unique(
+        np.ceil(needed.mean() + needed.std() * np.array([0.5, 1, 2, 3])).astype(int)
+    )
     costs = [np.where(needed <= length, length, capacity).mean() for length in lengths]
     return int(lengths[np.argmin(costs)]) if min(costs) < 0.9 * capacity else None
 
@@ -210,6 +213,6 @@ class _Weighted:
         return tuple(self.base.shape())
 
     def log_prob(self, value: Any) -> jax.Array:
-        terms = self.base.log_prob(value)
+        terms = logistic.log_prob(self.base, value)
         terms = jnp.moveaxis(terms if self.scale is None else self.scale * terms, self.axis, -1)
         return jnp.where(self.weight > 0, terms, 0) * self.weight

@@ -73,7 +73,9 @@ def _refuse_if_entangled(weighting: Weighting, units: Units, name: str, axis: in
             pairs = np.unique(np.stack([labels[inside], units.of_row[inside]]), axis=1).shape[1]
             others = weighting.binding.sites.latent.values()
             # Coefficients that feed the effects are looked up through them, and are no trouble.
-            owned = any(entry in (o.indexed_by or ()) and levels in o.shape for o in others if o is not site)
+            owned = any(
+                entry in (o.indexed_by or ()) and levels in o.shape for o in others if o is not site
+            )
             if pairs == levels and site.shape[axis] in (levels - 1, levels) and not owned:
                 raise entangled([name])
 
@@ -86,7 +88,9 @@ def entangled(names: list[str]) -> Unsupported:
     )
 
 
-def _rows_reached(weighting: Weighting, whole: Terms, name: str, axis: int, level: int) -> np.ndarray:
+def _rows_reached(
+    weighting: Weighting, whole: Terms, name: str, axis: int, level: int
+) -> np.ndarray:
     """The rows whose terms change when one level of a latent site does."""
     moved: Arrays = {key: value.copy() for key, value in weighting.point.items()}
     np.moveaxis(moved[name], axis, 0)[level] += 0.25

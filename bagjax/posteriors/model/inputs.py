@@ -99,7 +99,11 @@ def _refuse_gaps(name: str, value: Any) -> None:
         raise ValueError(f"Data entry {name} is empty. Give it at least one row.")
     missing = pd.isna(np.asarray(array)) | np.ma.getmask(array)
     if missing.any():
-        where = f", first in row {np.argwhere(missing)[0][0]} (counting from 0)" if np.ndim(array) else ""
+        where = (
+            f", first in row {np.argwhere(missing)[0][0]} (counting from 0)"
+            if np.ndim(array)
+            else ""
+        )
         raise ValueError(
             f"Data entry {name} has {missing.sum()} missing (NaN) value(s){where}. "
             "Drop those rows from every entry, or fill them in."
@@ -109,7 +113,9 @@ def _refuse_gaps(name: str, value: Any) -> None:
 def _as_numbers(value: Any) -> np.ndarray | None:
     if isinstance(value, pd.DataFrame) and all(map(pd.api.types.is_numeric_dtype, value.dtypes)):
         # Columns of mixed types, such as booleans beside floats, would come out as objects.
-        value = value.to_numpy(float if value.dtypes.nunique() > 1 or value.to_numpy().dtype == object else None)
+        value = value.to_numpy(
+            float if value.dtypes.nunique() > 1 or value.to_numpy().dtype == object else None
+        )
     if not (hasattr(value, "__array__") or isinstance(value, list | tuple)):
         return None
     try:

@@ -33,7 +33,9 @@ class NewData:
     absent: frozenset[str]  #: Data entries that were left out, and hold placeholders.
 
     @classmethod
-    def of(cls, weighting: Weighting, fitted: Inputs, fresh: frozenset[str], data: Any) -> "NewData":
+    def of(
+        cls, weighting: Weighting, fitted: Inputs, fresh: frozenset[str], data: Any
+    ) -> "NewData":
         if not weighting.terms_stand_alone:
             raise ValueError(
                 f"The terms of site {listing(weighting.rows.sites)} use statistics that the model "
@@ -64,7 +66,9 @@ class NewData:
         self._require(*(known.needs[name] for name in (*names, *self.fresh)))
         return names
 
-    def simulate(self, draws: Arrays, names: tuple[str, ...], seed: int) -> Iterator[tuple[int, Arrays]]:
+    def simulate(
+        self, draws: Arrays, names: tuple[str, ...], seed: int
+    ) -> Iterator[tuple[int, Arrays]]:
         """Blocks of rows, each with its first row's number and a prediction from every draw."""
         binding, axes, sizes = self.binding, self.weighting.axes, self.weighting.sizes
         count = len(next(iter(draws.values())))
@@ -73,7 +77,9 @@ class NewData:
         if splits:
             binding = binding.select(axes, np.arange(length), sizes or ())
             # Only what has rows along its first axis can be put together again.
-            splits = all(_shape(binding, n)[:1] == (length,) != _shape(self.binding, n)[:1] for n in names)
+            splits = all(
+                _shape(binding, n)[:1] == (length,) != _shape(self.binding, n)[:1] for n in names
+            )
         if not splits:
             binding, length = self.binding, self.num_rows
         by_row = {*self.weighting.rows.sites, *self.weighting.per_row}
@@ -90,19 +96,27 @@ class NewData:
                 rows = np.arange(start, start + length).clip(max=self.num_rows - 1)
                 arrays = take_rows(self.binding.traced, axes, rows)
             found = _joined(over_draws(draws, arrays, np.int32(block)))
-            yield start, {k: v[:, : self.num_rows - start] if splits else v for k, v in found.items()}
+            yield (
+                start,
+                {k: v[:, : self.num_rows - start] if splits else v for k, v in found.items()},
+            )
 
     def log_density(self, draws: Arrays, seed: int) -> np.ndarray:
         """For each row, the log of its density averaged over the draws."""
         observed, sites = self.binding.sites.observed, self.weighting.rows.sites
         self._require(self.absent if not self.binding.traced else frozenset())
-        self._require(*(observed[n].reads for n in sites), *(self.binding.sites.needs[n] for n in self.fresh))
+        self._require(
+            *(observed[n].reads for n in sites), *(self.binding.sites.needs[n] for n in self.fresh)
+        )
 
         def one(arrays: Arrays, number: Any, values: Arrays) -> Any:
             model = _Forward(self.binding.run, values, _key(seed, number))
             trace = handlers.trace(model).get_trace(arrays)
             # A scale tempers the fit; it is no part of a new row's density.
-            terms = (jnp.moveaxis(trace[n]["fn"].log_prob(trace[n]["value"]), a, 0) for n, a in sites.items())
+            terms = (
+                jnp.moveaxis(trace[n]["fn"].log_prob(trace[n]["value"]), a, 0)
+                for n, a in sites.items()
+            )
             return sum(term.reshape(self.num_rows, -1).sum(1) for term in terms)
 
         total, count = np.full(self.num_rows, -np.inf), 0
@@ -121,7 +135,11 @@ class NewData:
         fitted, found = self.weighting.binding.sites, self.binding.sites
         for name, site in fitted.latent.items():
             # A model may count its groups, and find fewer among the new rows.
-            if name not in self.fresh and site.indexed_by is None and site.shape != found.latent[name].shape:
+            if (
+                name not in self.fresh
+                and site.indexed_by is None
+                and site.shape != found.latent[name].shape
+            ):
                 raise ValueError(
                     f"Site {name!r} was fitted with shape {fitted.reported[name]}, but the new data "
                     f"({new.describe()}) give it {found.reported[name]}. Give them the same columns."
@@ -133,13 +151,21 @@ class NewData:
             if site.indexed_by is None:
                 continue
             shape = self.binding.sites.latent[name].shape if name in self.fresh else site.shape
-            whole = [k for k in self.weighting.axes if k in new.arrays and fitted.arrays[k].dtype.kind in "iu"]
+            whole = [
+                k
+                for k in self.weighting.axes
+                if k in new.arrays and fitted.arrays[k].dtype.kind in "iu"
+            ]
             # Without traced data, labels are known only by their range.
             guessed = [k for k in whole if fitted.arrays[k].max() + 1 in site.shape]
-            for entry in (site.indexed_by & new.arrays.keys() if self.weighting.binding.traced else guessed):
+            for entry in (
+                site.indexed_by & new.arrays.keys() if self.weighting.binding.traced else guessed
+            ):
                 old, labels = fitted.arrays[entry], new.arrays[entry]
                 first = int(old.max() >= max(site.shape))
-                top = max(shape) - 1 + first if name in self.fresh else max(old.max(), max(shape) - 1)
+                top = (
+                    max(shape) - 1 + first if name in self.fresh else max(old.max(), max(shape) - 1)
+                )
                 bad = (labels > top) | (labels < min(old.min(), first))
                 if bad.any() and entry not in self.absent:
                     raise ValueError(
@@ -149,7 +175,9 @@ class NewData:
                     )
 
 
-def prior_variances(weighting: Weighting, names: tuple[str, ...], functions: dict[str, Any]) -> Arrays:
+def prior_variances(
+    weighting: Weighting, names: tuple[str, ...], functions: dict[str, Any]
+) -> Arrays:
     """The prior variance of sites, and of functions of them; infinite where that is improper."""
 
     def one(arrays: Arrays, number: Any, _: Arrays) -> Arrays:
@@ -159,11 +187,18 @@ def prior_variances(weighting: Weighting, names: tuple[str, ...], functions: dic
 
     numbers = {"": np.zeros(_PRIOR_DRAWS)}
     size = sum(int(np.prod(weighting.binding.sites.reported[name])) for name in names)
-    draws = _joined(_OverDraws(one, max(size, _size(weighting.binding) // 16))(numbers, weighting.binding.traced))
+    draws = _joined(
+        _OverDraws(one, max(size, _size(weighting.binding) // 16))(
+            numbers, weighting.binding.traced
+        )
+    )
     with np.errstate(all="ignore"):
         for name, function in functions.items():
             draws[name] = transform(function, draws)
-        return {name: np.nan_to_num(values.var(0), nan=np.inf, posinf=np.inf) for name, values in draws.items()}
+        return {
+            name: np.nan_to_num(values.var(0), nan=np.inf, posinf=np.inf)
+            for name, values in draws.items()
+        }
 
 
 def transform(function: Callable[[Arrays], Any], draws: Arrays) -> np.ndarray:
@@ -200,7 +235,8 @@ class _Forward(Messenger):
         if site["name"] in self.values:
             return self.values[site["name"]]
         flat = any(
-            isinstance(layer, ImproperUniform) or (isinstance(layer, MaskedDistribution) and layer._mask is False)
+            isinstance(layer, ImproperUniform)
+            or (isinstance(layer, MaskedDistribution) and layer._mask is False)
             for layer in layers(site["fn"])
         )
         return jnp.full(site["fn"].shape(), jnp.nan) if flat else None
@@ -232,7 +268,9 @@ class _OverDraws:
             yield jax.tree.map(lambda a, kept=count - start: a[:kept], found)
 
 
-def _completed(weighting: Weighting, fitted: Inputs, data: Any) -> tuple[dict[str, Any], frozenset[str]]:
+def _completed(
+    weighting: Weighting, fitted: Inputs, data: Any
+) -> tuple[dict[str, Any], frozenset[str]]:
     """New data, with the fit's constants, and placeholders for the rows' entries that it lacks."""
     if isinstance(data, pd.DataFrame):
         wanted = named_arguments(weighting.binding.model) or fitted.given

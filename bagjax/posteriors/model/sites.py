@@ -147,7 +147,9 @@ def _observed(site: dict[str, Any], shape: Shape) -> Observed:
     kinds = tuple(map(type, layers(distribution)))
     mixture = any("Mixture" in kind.__name__ for kind in kinds)
     constant = None if isinstance(site["value"], jax.core.Tracer) else site["value"]
-    return Observed(shape, batch, plates, Unit in kinds, MaskedDistribution in kinds, mixture, constant)
+    return Observed(
+        shape, batch, plates, Unit in kinds, MaskedDistribution in kinds, mixture, constant
+    )
 
 
 def layers(distribution: Any) -> Iterator[Any]:

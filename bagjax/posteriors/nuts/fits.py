@@ -25,7 +25,9 @@ class StandardRun:
     posterior: NutsPosterior
     solutions: execute.Solutions
 
-    def replicates(self, programs: Programs, density: Density, reported: tuple[str, ...]) -> NutsPosterior:
+    def replicates(
+        self, programs: Programs, density: Density, reported: tuple[str, ...]
+    ) -> NutsPosterior:
         """The weighted posterior whose chains begin at this fit's draws, with its tuning."""
         settings = programs.settings
         states, draws = self.solutions["state"], self.solutions["unconstrained"]
@@ -57,7 +59,9 @@ class StandardRun:
             return state._replace(position=position[origins], metric=metric)
 
         num_draws = settings.num_draws or default_draws(density.dimension, settings.target_ess)
-        ess, iterations = (self.solutions["statistics"][k][guides] for k in ("ess_bulk", "iterations"))
+        ess, iterations = (
+            self.solutions["statistics"][k][guides] for k in ("ess_bulk", "iterations")
+        )
         return replace(
             self.posterior,
             programs=programs,

@@ -81,6 +81,10 @@ class Programs:
         gathered = 0 if density.method is Method.IN_PLACE else density.row_values
         working = 4 * buffers + 8 * (32 * density.num_terms + 2 * gathered)
         limit = (device.memory_stats() or {}).get("bytes_limit", _WIDE_BYTES // 4)
-        share = math.ceil(max(self.num_replicates, self.settings.num_chains) / len(runtime.devices()))
-        most = min(self.settings.vmap_width or share, limit // 2 // working, _WIDE_BYTES // (4 * buffers))
+        share = math.ceil(
+            max(self.num_replicates, self.settings.num_chains) / len(runtime.devices())
+        )
+        most = min(
+            self.settings.vmap_width or share, limit // 2 // working, _WIDE_BYTES // (4 * buffers)
+        )
         return math.ceil(share / math.ceil(share / max(most, 1)))

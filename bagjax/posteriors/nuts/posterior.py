@@ -102,7 +102,9 @@ class NutsPosterior:
     def _chains(self, chunk: Chunk, state: State | None = None) -> Chains:
         program = self._program(chunk.device)
         selections = [program.density.select(chunk.counts(index)) for index in chunk.indices]
-        streams = (random_stream(self.seed, f"{self.purpose}{self.attempt}", i) for i in chunk.indices)
+        streams = (
+            random_stream(self.seed, f"{self.purpose}{self.attempt}", i) for i in chunk.indices
+        )
         return Chains(
             program,
             program.load(stack(selections)),
@@ -119,8 +121,12 @@ class NutsPosterior:
                 sampling.extend(chains, result, which, self._target_ess)
                 continue
             alone = replace(self, lockstep=False)
-            solver = execute.Solver(alone.capacity, partial(alone._resume, chunk, chains.state, result))
-            done = execute.run(solver, chunk.counts, which.tolist(), None, self.programs.devices(False))
+            solver = execute.Solver(
+                alone.capacity, partial(alone._resume, chunk, chains.state, result)
+            )
+            done = execute.run(
+                solver, chunk.counts, which.tolist(), None, self.programs.devices(False)
+            )
             put([chains.state, result], which, [done["state"], done["result"]])
 
     def _resume(self, whole: Chunk, state: State, result: Sample, lanes: Chunk) -> Solutions:

@@ -75,7 +75,9 @@ class Program:
             if usual is None or self.lockstep:
                 return kernel.advance(whole, whole, request)
             short = self.density.potential(arrays, selection, usual)
-            return kernel.advance(_either(selection.weight[usual] > 0, whole, short), whole, request)
+            return kernel.advance(
+                _either(selection.weight[usual] > 0, whole, short), whole, request
+            )
 
         def unless_idle(selection: Selection, request: Request) -> Stretch:
             busy = request.iterations > 0
@@ -83,7 +85,9 @@ class Program:
 
         return self._each_lane(lane if self.lockstep else unless_idle, selections, requests)
 
-    def _values(self, names: tuple[str, ...], arrays: Any, selections: Selection, draws: jax.Array) -> Any:
+    def _values(
+        self, names: tuple[str, ...], arrays: Any, selections: Selection, draws: jax.Array
+    ) -> Any:
         def lane(selection: Selection, draws: jax.Array) -> Any:
             taken = self.density.arrays_for_values(arrays, selection)
             return jax.vmap(lambda position: self.density.values(taken, position, names))(draws)
@@ -120,9 +124,7 @@ class Program:
         return padded
 
 
-def _either(
-    first: jax.Array, one: kernel.Potential, other: kernel.Potential
-) -> kernel.Potential:
+def _either(first: jax.Array, one: kernel.Potential, other: kernel.Potential) -> kernel.Potential:
     """One of two potentials, chosen at run time, so that both share one compiled sampler.
 
     Differentiating through `cond` would store both branches' intermediates.

@@ -57,7 +57,9 @@ def begin(chains: Chains, num_draws: int, iterations: int) -> Sample:
 def unfinished(result: Sample, target_ess: int) -> np.ndarray:
     """The chains that are short of the target, and that more iterations should help."""
     thinning = result.iterations / result.draws.shape[1]
-    hopeless = _diverges(result) | _saturates(result) | ((thinning >= 4) & (result.ess < target_ess / 20))
+    hopeless = (
+        _diverges(result) | _saturates(result) | ((thinning >= 4) & (result.ess < target_ess / 20))
+    )
     return np.flatnonzero((result.ess < target_ess) & (thinning < _MOST_THINNING) & ~hopeless)
 
 

@@ -116,4 +116,6 @@ class _Windows:
         ):
             if len(some):
                 arguments = pick([state.metric, *history], some)
-                put(state.metric, some, across_cores(function, *arguments, values=arguments[1].size))
+                put(
+                    state.metric, some, across_cores(function, *arguments, values=arguments[1].size)
+                )
