@@ -42,7 +42,12 @@ class Resampler:
         if self.given is not None:
             return self.given[index]
         stream = random_stream(self.seed, "counts", index)
-        order, first, length, draws = self._plan
+        order, first, length = self._layout
+        draws = np.array([self.size])
+        if order is not None:
+            # Each stratum's share of M is rounded at random, so that it is right on average.
+            offset = int(stream.random_raw()) % self.num_units
+            draws = np.diff((np.cumsum(length) * self.size + offset) // self.num_units, prepend=0)
         blocks = -(-draws // self.block_length)
         ends = np.cumsum(blocks)
         counts = np.zeros(self.num_units, np.int32)
@@ -85,14 +90,12 @@ class Resampler:
         return np.array([(counts if repeats else counts > 0) @ amounts for counts in tables])
 
     @cached_property
-    def _plan(self) -> tuple[Any, np.ndarray, np.ndarray, np.ndarray]:
-        """The units in order of stratum; and each stratum's first place, length and draws."""
+    def _layout(self) -> tuple[Any, np.ndarray, np.ndarray]:
+        """The units in order of stratum; and each stratum's first place and length."""
         if self.strata is None:
-            return None, np.array([0]), np.array([self.num_units]), np.array([self.size])
+            return None, np.array([0]), np.array([self.num_units])
         length = np.bincount(self.strata)
-        draws, remainders = np.divmod(self.size * length, self.num_units)
-        draws[np.argsort(-remainders, kind="stable")[: self.size - draws.sum()]] += 1
-        return np.argsort(self.strata, kind="stable"), np.cumsum(length) - length, length, draws
+        return np.argsort(self.strata, kind="stable"), np.cumsum(length) - length, length
 
 
 @dataclass(frozen=True, eq=False)
@@ -207,11 +210,11 @@ class Resampling:
                 )
             size = int(self.counts.sum(1).max())
             return Resampler(units.count, len(self.counts), size, int(self.seed), self.counts)
-        longest = units.count if units.strata is None else np.bincount(units.strata).max()
-        if self.block_length and self.block_length > max(longest / 2, 1):
+        shortest = units.count if units.strata is None else np.bincount(units.strata).min()
+        if self.block_length and self.block_length > max(shortest / 2, 1):
             raise ValueError(
-                f"block_length={self.block_length} is over half of the {longest} units that blocks "
-                f"are drawn from, so replicates would hardly vary. Try {round(longest ** (1 / 3))}."
+                f"block_length={self.block_length} is over half of the {shortest} units that blocks "
+                f"are drawn from, so replicates would hardly vary. Try {round(shortest ** (1 / 3))}."
             )
         rule = "N" if self.is_auto else self.bootstrap_size or default_size
         return Resampler(

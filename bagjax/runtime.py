@@ -51,7 +51,7 @@ def devices() -> list[Any]:
 
 def host_cpu() -> Any:
     """Where one-off programs run: they compile many times faster for a CPU than for a GPU."""
-    platforms = jax.config.jax_platforms
+    platforms = jax.config.values["jax_platforms"]
     return devices()[0] if platforms and "cpu" not in platforms else jax.devices("cpu")[0]
 
 

@@ -31,7 +31,7 @@ def run_task(config: BagConfig, out: Path, overwrite: bool) -> BaggedFit:
     )
     _claim(out, record, overwrite)
 
-    fit = bag(model, data, **labels, **config.keywords)
+    fit = bag(model, data, **(config.keywords | labels))
     # The result goes first: all else can be made again from it.
     fit.save(out)
     with store.replacing(out / _CONFIG_FILE) as draft:

@@ -15,6 +15,7 @@ RNG = np.random.default_rng(0)
 SIZES = RNG.integers(1, 9, 14)
 GROUP = RNG.permutation(np.repeat(np.arange(14), SIZES))
 FAMILY = pd.factorize(GROUP * 2 + RNG.integers(2, size=len(GROUP)))[0]
+GROUP_OF_FAMILY = GROUP[np.unique(FAMILY, return_index=True)[1]]
 X, U = RNG.normal(size=len(GROUP)), RNG.normal(size=14)
 Y = 1 + X + 2 * RNG.normal(size=14)[GROUP] + RNG.normal(size=len(GROUP))
 
@@ -43,6 +44,17 @@ def nested(group, family, x, y, groups, families):
     outer = sample("z", dist.Normal(0, 2).expand([groups]))
     inner = sample("v", dist.Normal().expand([families]))
     sample("y", dist.Normal(line(x) + outer[group] + inner[family]), obs=y)
+
+
+def nested_and_centred(family, group_of_family, x, y, groups):
+    outer = sample("z", dist.Normal(0, 2).expand([groups]))
+    inner = sample("v", dist.Normal(outer[group_of_family]))
+    sample("y", dist.Normal(line(x) + inner[family]), obs=y)
+
+
+def centred_on_each_row(group, x, y, groups):
+    outer = sample("z", dist.Normal(0, 2).expand([groups]))
+    sample("y", dist.Normal(line(x) + sample("e", dist.Normal(outer[group]))), obs=y)
 
 
 def also_for_each_row(group, x, y, groups):
@@ -84,6 +96,14 @@ BASE = {"group": GROUP, "x": X, "y": Y}
             X,
             SHARED + (FAMILY[:, None] == FAMILY),
         ),
+        (
+            nested_and_centred,
+            BASE | {"family": FAMILY, "group_of_family": GROUP_OF_FAMILY, "groups": 14},
+            "N",
+            X,
+            SHARED + (FAMILY[:, None] == FAMILY),
+        ),
+        (centred_on_each_row, BASE | {"groups": 14}, "N", X, SHARED + np.eye(len(Y))),
         (also_for_each_row, BASE | {"groups": 14}, "N", X, SHARED + np.eye(len(Y))),
     ],
 )
@@ -149,6 +169,11 @@ def sums_to_zero(group, x, y):
     sample("y", dist.Normal(line(x) + sample("z", dist.ZeroSumNormal(1, (14,)))[group]), obs=y)
 
 
+def only_some_groups(group, x, y):
+    effect = sample("z", dist.Normal().expand([6]))[jnp.minimum(group, 5)]
+    sample("y", dist.Normal(line(x) + jnp.where(group < 6, effect, 0)), obs=y)
+
+
 def counts_its_groups(group, x, y):
     non_centred(group, x, y, len(np.unique(group)))
 
@@ -158,6 +183,7 @@ def counts_its_groups(group, x, y):
     [
         (random_walk, {}, "'z' depend on each other"),
         (sums_to_zero, {}, "'z' .*depend on each other"),
+        (only_some_groups, {}, "'z' has entries that each belong to one resampled unit"),
         (counts_its_groups, {}, "'z' .*pass the number of groups"),
         (built_in_and_from_one, {"bootstrap_size": "2N"}, "'z' has 14 levels built in"),
         (built_in_and_from_one, {"bootstrap_size": "auto"}, "'z' has 14 levels built in"),
@@ -167,6 +193,21 @@ def test_clusters_that_cannot_be_copied(model, keywords, message):
     data = BASE | {"group": GROUP + (model is built_in_and_from_one)}
     with pytest.raises(ValueError, match=message):
         bag(model, data, clusters="group", **keywords)
+
+
+def test_spare_levels_do_not_enter_a_constraint():
+    def model(family, x, y, families):
+        effect = sample("v", dist.Normal().expand([families]))
+        sample("zero", dist.Normal(effect.sum(), 0.01), obs=0.0)
+        sample("y", dist.Normal(line(x) + effect[family]), obs=y)
+
+    with pytest.raises(ValueError, match="'v' depend on each other"):
+        bag(model, {"family": FAMILY, "x": X, "y": Y, "families": FAMILY.max() + 1}, clusters=GROUP)
+
+
+def test_labels_that_count_from_one_by_mistake():
+    with pytest.raises(ValueError, match="Labels in 'group' must count from 0"):
+        bag(non_centred, BASE | {"group": GROUP + 1, "groups": 14})
 
 
 @pytest.mark.usefixtures("data_folder")

@@ -65,7 +65,7 @@ def rate(y):
 
 @pytest.mark.parametrize("mean", [0.1, 0.4, 2])
 def test_skewed_posteriors_keep_their_tails(mean):
-    """Long steps are exact only for a normal posterior. Many replicates would show what they miss."""
+    """Long steps are exact only for a normal posterior. Many replicates show what they miss."""
     y = np.random.default_rng(3).poisson(mean, 30)
     fit = bag(rate, {"y": y}, num_bootstraps=1000)
 

@@ -3,7 +3,7 @@ import numpy as np
 import numpyro.distributions as dist
 import pandas as pd
 import pytest
-from numpyro import deterministic, handlers, sample
+from numpyro import deterministic, handlers, plate, sample
 from scipy import special, stats
 
 import bagjax
@@ -80,6 +80,27 @@ def test_a_new_cluster_draws_its_effect_from_the_prior():
     found = fit.log_predictive_density(pd.DataFrame({"group": [3], "y": [1.0]}, index=["new"]))
     expected = special.logsumexp(stats.norm.logpdf(1, mu, 5**0.5)) - np.log(len(mu))
     assert found["new"] == pytest.approx(expected, abs=5 / len(mu) ** 0.5)
+
+
+def test_a_joint_model_predicts_from_the_response_that_is_given():
+    def with_slope(x, y):
+        slope = sample("slope", dist.Normal(0, 9))
+        with plate("rows", len(y)):
+            x = sample("x", dist.Normal(0, 3), obs=x)
+            sample("y", dist.Normal(slope * x, 0.1), obs=y)
+
+    x = np.linspace(-5, 5, 50)
+    fit = bag(with_slope, {"x": x, "y": 2 * x}, num_bootstraps=4)
+    np.testing.assert_allclose(fit.predict({"x": [0.0, 10]}).mean, [0, 20], atol=0.03)
+
+
+def test_rows_that_are_alike_each_get_a_prediction():
+    def model(y):
+        sample("y", dist.Normal(sample("mu", dist.Normal())), obs=y)
+
+    fit = bag(model, {"y": np.arange(9.0)}, num_bootstraps=4)
+    draws = fit.predict({"y": np.zeros(3)}).draws["y"].reshape(-1, 3)
+    assert np.std(draws[:, 0] - draws[:, 1]) == pytest.approx(2**0.5, rel=4 / (2 * 640) ** 0.5)
 
 
 def test_a_model_that_needs_concrete_data_predicts():

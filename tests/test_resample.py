@@ -48,13 +48,14 @@ def test_a_replicate_depends_on_the_seed_and_its_index_alone():
 @pytest.mark.parametrize("seed", range(4))
 def test_each_stratum_gets_its_share(seed, block_length):
     rng = np.random.default_rng(seed)
-    strata, size = rng.choice(list("abc"), 40, p=[0.6, 0.3, 0.1]), int(rng.integers(5, 100))
+    strata, size = rng.permutation(list("a" * 23 + "b" * 12 + "c" * 5)), int(rng.integers(5, 100))
     table = Resampling(2000, size, strata=strata, block_length=block_length).over(40).table()
     assert (table.sum(1) == size).all()
     for name in set(strata):
         inside = table[:, strata == name]
-        assert np.ptp(inside.sum(1)) == 0
-        assert abs(inside[0].sum() - size * np.mean(strata == name)) < 1
+        surplus = inside.sum(1) - size * np.mean(strata == name)
+        assert abs(surplus).max() < 1
+        assert abs(surplus.mean()) < 4 * 0.5 / np.sqrt(2000)
         assert stats.chisquare(inside.sum(0)).pvalue > 1e-4
 
 

@@ -88,7 +88,7 @@ def test_a_saved_result_opens_whole(regression_fit, tmp_path, given_counts):
 
 
 def test_format_version_1_still_opens():
-    """The file is never remade. Its counts are drawn anew from their recipe, and must not change."""
+    """The file is never remade. Its counts are drawn anew from a recipe, and must not change."""
     folder = Path(__file__).parent / "saved"
     fit, expected = bagjax.load(folder / "v1.bagjax"), json.loads((folder / "v1.json").read_text())
     assert fit.counts.tolist() == expected["counts"]

@@ -286,9 +286,31 @@ def hidden_data_with_latents():
     sample("y", dist.Normal(line(X) + sample("z", dist.Normal().expand([N]))), obs=Y)
 
 
-@case("'z' has an effect for each unit.*integer labels", {"Z": np.eye(N), "y": Y})
+@case("'z' has entries that each belong.*integer labels", {"Z": np.eye(N), "y": Y})
 def latents_through_a_design_matrix(Z, y):
     sample("y", dist.Normal(line(0) + Z @ sample("z", dist.Normal().expand([N]))), obs=y)
+
+
+@case("'guess' has entries that each belong to one")
+def imputes_a_covariate(x, y):
+    filled = jnp.asarray(x).at[np.array([2, 7])].set(sample("guess", dist.Normal().expand([2])))
+    sample("y", dist.Normal(line(filled)), obs=y)
+
+
+@case("site 'y' cannot be matched")
+def scales_with_numpy(x, y):
+    sample("y", dist.Normal(line(x / np.abs(x).max())), obs=y)
+
+
+@case("site 'y' cannot be matched", {"d": {"y": Y}})
+def lags_inside_a_dictionary(d):
+    lags_itself(d["y"])
+
+
+@case(Method.REPEAT, {"x": X, "y": Y, "v": Y2}, rows=["x", "y"], sites="y")
+def centres_beside_other_data(x, y, v):
+    sample("y", dist.Normal(line(x - x.mean())), obs=y)
+    sample("v", dist.Normal(sample("mu", dist.Normal()) * jnp.arange(N)), obs=v)
 
 
 @case("no observed site", {"x": X})

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -11,7 +12,7 @@ from bagjax.checks import listing, names_among
 from bagjax.execute import Solutions
 from bagjax.posteriors.model.analysis import Survey, find_weighting
 from bagjax.posteriors.model.binding import Arrays
-from bagjax.posteriors.model.copies import densities
+from bagjax.posteriors.model.copies import Copies, densities
 from bagjax.posteriors.model.effects import Family, find_families
 from bagjax.posteriors.model.inputs import Inputs
 from bagjax.posteriors.model.predictive import NewData
@@ -92,7 +93,21 @@ class Job:
         return solved | {"draws": {name: solved["draws"][name] for name in bagged}}
 
     def new_data(self, data: Any) -> NewData:
+        if not self._stands_alone:
+            raise ValueError(
+                f"The terms of site {listing(self.weighting.rows.sites)} use statistics that the "
+                "model computes from its data, such as a mean. On new data it would compute other "
+                "ones, and predict wrongly. Compute them before the model, and fit it again."
+            )
         return NewData.of(self.weighting, self.inputs, self.own_latents, data)
+
+    @cached_property
+    def _stands_alone(self) -> bool:
+        if not (self.families and self.weighting.terms_stand_alone):
+            return self.weighting.terms_stand_alone
+        usual = Resampler(self.units.count, 5, self.units.count, seed=0)
+        density = densities(self.weighting, self.units, self.families, usual)[1]
+        return isinstance(density, Copies) and density.units_stand_alone
 
     def signature(self, point: Arrays) -> np.ndarray | None:
         """A few numbers that change if the model or its data do, to tell them again later."""
@@ -127,11 +142,13 @@ class Job:
             self.weighting.terms_stand_alone and self.weighting.prior_stands_alone
         ):
             notes.append("Statistics that the model computes are those of each bootstrap data set.")
+        elif not self.weighting.terms_stand_alone:
+            notes.append("Statistics that the model computes keep their values on the whole data.")
         for name, labels in self.group_effects.items():
             notes.append(
                 f"Site {name!r} has an effect for each group, and the result conditions on those "
                 f"groups. If they are a sample of groups, pass clusters={labels[0]!r}."
-                if labels
+                if labels and self.units.labels is None
                 else f"Site {name!r} has an effect for each group; the result conditions on them."
             )
         if apart := [name for name in self.kept if name not in bagged]:
@@ -155,5 +172,5 @@ def kept_sites(survey: Survey, deterministic: Any) -> tuple[str, ...]:
     return tuple(
         name
         for name, shape in sites.reported.items()
-        if (name in sites.latent or name in wanted) and math.prod(shape)
+        if (name in sites.latent or name in wanted) and 0 not in shape
     )

@@ -55,9 +55,9 @@ class Criticism:
         flagged = judged[least > ALARMING].sort_values("mismatch", ascending=False)
         index, error = flagged.iloc[0][["mismatch", "mcse"]]
         return (
-            f"The standard posterior is overconfident about {listing(flagged.index, 4)}: a mismatch "
-            f"index of {index:.2f} ± {error:.2f} means that the estimate varies between data sets "
-            f"about {np.sqrt((1 + index) / (1 - index)):.1f} times as much as it claims."
+            f"The standard posterior is overconfident about {listing(flagged.index, 4)}: a "
+            f"mismatch index of {index:.2f} ± {error:.2f} means that the estimate varies between "
+            f"data sets about {np.sqrt((1 + index) / (1 - index)):.1f} times as much as it claims."
         )
 
     def plot(self) -> "Figure":

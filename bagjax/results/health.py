@@ -12,7 +12,8 @@ OK = "ok"
 _REPARAMETERISE = "non-centre hierarchical effects, or tighten the priors on their scales"
 _REMEDIES = {
     "not finite": "look for overflow, or a logarithm or root of a negative number, in the model",
-    "divergences": f"{_REPARAMETERISE}; or raise target_accept above 0.99",
+    "divergences": "chains that passed may miss the same region, so do not rely on them either; "
+    + _REPARAMETERISE,
     "tree depth": f"give every parameter a proper prior; {_REPARAMETERISE}",
     "r_hat": "the chain drifts or jumps between modes: check that the model is identified",
     "low ess": f"raise num_draws and num_standard_draws; or {_REPARAMETERISE}",

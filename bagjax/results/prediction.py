@@ -8,12 +8,11 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from bagjax.checks import probability, whole_number
+from bagjax.checks import listing, probability, whole_number
 from bagjax.posteriors.job import Job
+from bagjax.posteriors.model.predictive import refuse_if_too_many
 from bagjax.results import tables
 from bagjax.results.tables import Draws, Names
-
-_MOST_VALUES = 2**28
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -24,15 +23,13 @@ class Prediction:
     _summarise: Callable[[Draws, float], pd.DataFrame]
     _size: int
     level: float
+    #: Latent sites that were drawn from their prior, as the new rows are taken for new units.
+    drawn_afresh: tuple[str, ...]
 
     @cached_property
     def draws(self) -> Draws:
         """By site, shaped (replicate or chain, draw, row, ...)."""
-        if self._size > _MOST_VALUES:
-            raise ValueError(
-                f"These draws would take {self._size * 8 / 1e9:.1f} GB. Use summary(), which needs "
-                "little memory; or predict fewer rows, or with num_draws= fewer draws."
-            )
+        refuse_if_too_many(self._size)
         blocks = [block for _, block in self._blocks()]
         if len(blocks) == 1:
             return blocks[0]
@@ -66,7 +63,10 @@ class Prediction:
 
     def __repr__(self) -> str:
         table = self._summary[["mean", "sd", "lower", "upper"]]
-        return f"Predictions, with {self.level * 100:g}% intervals.\n{table!r}"
+        text = f"Predictions, with {self.level * 100:g}% intervals.\n{table!r}"
+        if self.drawn_afresh:
+            text += f"\nThese are new units: site {listing(self.drawn_afresh)} came from its prior."
+        return text
 
 
 def predict(
@@ -92,7 +92,9 @@ def predict(
             )
 
     size = shape[0] * shape[1] * new.num_rows * len(names)
-    return Prediction(blocks, summarise, size, probability("level", level))
+    return Prediction(
+        blocks, summarise, size, probability("level", level), tuple(sorted(new.fresh))
+    )
 
 
 def log_predictive_density(job: Job, draws: Draws, data: Any, seed: int) -> pd.Series:

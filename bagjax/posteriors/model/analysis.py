@@ -10,7 +10,10 @@ from functools import partial
 from typing import Any
 
 import numpy as np
+import pandas as pd
+from numpyro import validation_enabled
 
+from bagjax import runtime
 from bagjax.checks import listing
 from bagjax.posteriors.model.binding import (
     Arrays,
@@ -41,7 +44,7 @@ class Survey:
         cls, model: Callable[..., Any], data: Any, choice: Choice, labels: Collection[str] = ()
     ) -> "Survey":
         inputs = read_inputs(model, data, labels)
-        bindings = bind(model, inputs)
+        bindings = bind(inputs)
         return cls(inputs, choice, bindings, find_rows(bindings[0].sites, choice))
 
     @property
@@ -59,7 +62,9 @@ def find_weighting(survey: Survey, ordered: bool = False) -> Weighting:
     trial = _Trial(survey.bindings[0], survey.rows, inputs)
     if len(survey.bindings) > 1 and not trial.means_the_same_as(meant):
         trial = _Trial(meant, find_rows(meant.sites, choice), inputs)
-    return trial.gather() or trial.repeat() or trial.in_place(ordered or choice.sites is not None)
+    trial.binding.refuse_labels_out_of_range(trial.points[0])
+    as_they_stand = ordered or choice.sites is not None or choice.prior_sites is not None
+    return trial.gather() or trial.repeat() or trial.in_place(as_they_stand)
 
 
 class _Trial:
@@ -75,6 +80,13 @@ class _Trial:
         self.units = np.flatnonzero(self.unmasked)
         count = rows.count
         self.axes = {k: s.index(count) for k, s in inputs.shapes.items() if count in s}
+        observed = binding.sites.observed
+        self.read = frozenset().union(*(observed[name].reads for name in rows.sites))
+        #: Data of the sites that are held fixed, which may have N rows of their own.
+        self.held = frozenset().union(
+            *(observed[name].reads for name in observed.keys() - rows.sites)
+        )
+        self.axes = {k: axis for k, axis in self.axes.items() if k not in self.held - self.read}
         self.integers = binding.integers_equal_to(count)
         # So few rows that any statistic of the data changes, and a length that nothing else has.
         taken = {length for shape in inputs.shapes.values() for length in shape}
@@ -101,7 +113,7 @@ class _Trial:
 
     def repeat(self) -> Weighting | None:
         """The order of the rows does not matter, though they do not simply add up."""
-        if not (self.binding.traced and self.axes):
+        if not (self.binding.traced and self.axes) or self.held & self.axes.keys():
             return None
         resizing = next((r for r in self._resizings() if r[0] == self.axes), None)
         if resizing:
@@ -118,6 +130,7 @@ class _Trial:
                 before, after = self.whole[-1].values, reordered(self.points[-1]).values
                 moving = frozenset(name for name in before if not close(before[name], after[name]))
                 rows = self.rng.choice(self.units, self.few)
+                other: Callable[..., Any]
                 if resizing:
                     other = partial(_terms_at, resizing[2], self._arrays(rows), per_row, rows)
                 else:
@@ -129,16 +142,18 @@ class _Trial:
                     sizes=resizing[1] if resizing else None,
                     per_row=per_row,
                     moving=moving,
-                    terms_stand_alone=self._agrees(other, rows, sites=self.rows.sites),
+                    terms_stand_alone=self._agrees(other, rows, sites=self.rows.sites)
+                    and self._priors_follow(other, rows, per_row),
                     prior_stands_alone=self._agrees(other, rows, ignoring=per_row),
                 )
         return None
 
     def in_place(self, as_they_stand: bool) -> Weighting:
         """Weight the terms where they are, for rows that cannot be moved."""
-        weighting = self._found(Method.IN_PLACE, self.axes)
+        alone = self._early_terms_ignore_late_rows()
+        weighting = self._found(Method.IN_PLACE, self.axes, terms_stand_alone=alone)
         suspects = self._latents_as_long_as_rows()
-        if self.axes and self._rows_swap_freely():
+        if alone and self.axes and self._rows_swap_freely():
             return weighting
         if suspects:
             raise Unsupported(
@@ -147,7 +162,7 @@ class _Trial:
                 "Pass every array with rows in data, and take sizes from their shapes. If the "
                 "entries depend on each other, as in a state-space model, integrate them out."
             )
-        if as_they_stand or self._terms_are_local():
+        if as_they_stand or (alone and self._terms_are_local()):
             return weighting
         raise Unsupported(
             f"The terms of site {self.culprit!r} cannot be matched one to one with rows of the "
@@ -175,6 +190,40 @@ class _Trial:
                 return True
         return False
 
+    def _early_terms_ignore_late_rows(self) -> bool:
+        """True of independent rows and of a series, but not of a mean or a largest value."""
+
+        def altered(value: Any) -> Any:
+            if isinstance(value, pd.DataFrame):
+                return value.apply(altered)
+            if not getattr(value, "shape", ()) or value.shape[0] < self.rows.count:
+                return value
+            array = np.array(value)
+            if array.dtype.kind == "f":
+                array[-1] = 3 * np.abs(array).max() + 1
+            elif array.dtype.kind in "iub" and (array[:-1] == array[-1]).any():
+                array[-1] = array.max() if (array[-1] < array.max()).any() else array.min()
+            return pd.Series(array, value.index) if isinstance(value, pd.Series) else array
+
+        binding, point, whole = self.binding, self.points[1], self.whole[1]
+        if binding.traced:
+            found = binding.terms(point, {k: altered(v) for k, v in binding.traced.items()})
+        else:
+            constant = {name: altered(value) for name, value in binding.constant.items()}
+            # The altered row may lie outside the model's support, which is no matter here.
+            with runtime.TRACING, validation_enabled(False), np.errstate(all="ignore"):
+                found = Binding(binding.model, {}, constant).terms(point)
+        early = np.arange(self.rows.count // 2)
+        return all(
+            close(whole.log_probs[name].take(early, axis), found.log_probs[name].take(early, axis))
+            for name, axis in self.rows.sites.items()
+        )
+
+    def _priors_follow(self, terms_at: Any, rows: np.ndarray, per_row: dict[str, int]) -> bool:
+        """Whether the prior of each row's own latent is free of the other rows."""
+        whole, part = self.whole[1].entries, terms_at(self.points[1]).entries
+        return all(self._follows(whole[name], part[name], rows) for name in per_row)
+
     def _terms_are_local(self) -> bool:
         """Changing some rows leaves the others' terms alone, as with a trend in the row number."""
         if not self.axes:
@@ -188,8 +237,7 @@ class _Trial:
         """Ways to run the model on a few rows. An array may have length N by coincidence."""
         if not (self.binding.traced and self.axes):
             return
-        read = set().union(*(self.binding.sites.observed[name].reads for name in self.rows.sites))
-        narrow = {name: axis for name, axis in self.axes.items() if name in read}
+        narrow = {name: axis for name, axis in self.axes.items() if name in self.read}
         for axes in [narrow, self.axes][narrow == self.axes :]:
             if not axes.keys() <= self.binding.traced.keys():
                 continue

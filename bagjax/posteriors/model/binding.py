@@ -8,11 +8,13 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.experimental import checkify
 from numpyro import handlers
-from numpyro.distributions import MaskedDistribution, biject_to
+from numpyro.distributions import Independent, MaskedDistribution, biject_to
 from numpyro.infer.util import compute_log_probs
 
 from bagjax import runtime
+from bagjax.checks import listing
 from bagjax.posteriors.model.inputs import PANDAS, Inputs
 from bagjax.posteriors.model.sites import Sites, Unsupported, find_sites, layers
 
@@ -25,6 +27,7 @@ class Terms(NamedTuple):
     log_probs: Arrays
     values: Arrays  #: Of latent and deterministic sites.
     unmasked: Arrays  #: Of observed sites, shaped like their log-probabilities.
+    entries: Arrays  #: Latent sites' log-probabilities, before `to_event` sums them.
 
 
 @dataclass(frozen=True, eq=False)
@@ -60,7 +63,7 @@ class Binding:
         )
 
     def terms(self, point: Arrays, arrays: Arrays | None = None) -> Terms:
-        """Evaluate the model at unconstrained values, on its own arrays or others of their shape."""
+        """The model at unconstrained values, on its own arrays or others of their shape."""
         with runtime.precision():
             return jax.device_get(self._evaluator()[1](point, arrays or self.traced))
 
@@ -68,6 +71,28 @@ class Binding:
     def fingerprint(self) -> Hashable:
         """Equal for two bindings only if they compute the same thing."""
         return self._evaluator()[0]
+
+    def refuse_labels_out_of_range(self, point: Arrays) -> None:
+        """JAX gives a label past the end the last level's value, and no gradient."""
+        lengths: dict[str, int] = {}
+        for site in self.sites.latent.values():
+            for entry in site.indexed_by or ():
+                lengths[entry] = max(lengths.get(entry, 0), *site.shape, 0)
+        suspects = [
+            entry for entry, length in lengths.items() if self.traced[entry].max() >= length
+        ]
+        looks_up = any(site.indexed_by is not None for site in self.sites.latent.values())
+        if not (suspects or (looks_up and not self.traced)):
+            return
+        with runtime.TRACING, runtime.precision(), jax.default_device(runtime.host_cpu()):
+            checked = jax.jit(checkify.checkify(self._terms, checkify.index_checks))
+            message = checked(point, self.traced)[0].get()
+        if message:
+            raise ValueError(
+                f"The model indexes an array past its end: {message.split('. ')[0]}. Labels "
+                f"{'in ' + listing(suspects) + ' ' if suspects else ''}must count from 0, up to "
+                "one less than the number of groups."
+            )
 
     def constrained(self, point: Arrays) -> Callable[[Arrays], Any]:
         """The model with its latent sites set from unconstrained values."""
@@ -97,7 +122,11 @@ class Binding:
             name: jnp.broadcast_to(_mask(trace[name]["fn"]), site.shape)
             for name, site in self.sites.observed.items()
         }
-        return Terms(log_probs, values, unmasked)
+        entries = {}
+        for name in self.sites.latent:
+            inner = next(d for d in layers(trace[name]["fn"]) if not isinstance(d, Independent))
+            entries[name] = inner.log_prob(trace[name]["value"])
+        return Terms(log_probs, values, unmasked, entries)
 
 
 def close(expected: np.ndarray, found: np.ndarray) -> bool:
@@ -114,7 +143,7 @@ def take_rows(data: dict[str, Any], axes: dict[str, int], rows: Any) -> dict[str
     return {k: take(v, axes[k]) if k in axes else v for k, v in data.items()}
 
 
-def bind(model: Callable[..., Any], inputs: Inputs) -> list[Binding]:
+def bind(inputs: Inputs) -> list[Binding]:
     """The ways to call the model that work, fastest first.
 
     Arrays are traced if the model allows it. A model that needs their values, as
@@ -126,7 +155,7 @@ def bind(model: Callable[..., Any], inputs: Inputs) -> list[Binding]:
 
     def attempt(traced: Arrays, constant: dict[str, Any]) -> list[Binding]:
         try:
-            return [Binding(model, traced, constant)]
+            return [Binding(inputs.model, traced, constant)]
         except Unsupported:
             raise
         except Exception as error:

@@ -10,7 +10,6 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
-import jax
 import numpy as np
 
 from bagjax.checks import listing
@@ -36,26 +35,38 @@ class Levels:
 class Copies(Density):
     levels: list[Levels] = field(default_factory=list)
     ragged: bool = False  #: Whether replicates differ in their number of rows.
+    #: Whether a unit's terms and effects are free of the other units' data.
+    units_stand_alone: bool = True
 
     @cached_property
     def fingerprint(self) -> Hashable:
-        levels = [(list(each.family.labels), each.axes, each.sizes) for each in self.levels]
+        levels = [(list(each.family.lookups), each.axes, each.sizes) for each in self.levels]
         return super().fingerprint, repr(levels), self.ragged
 
-    def select(self, counts: np.ndarray) -> Selection:
-        by_row = self.units.row_counts(counts, masked=1)
-        index = np.repeat(np.arange(len(by_row)), by_row)
-        copy = np.arange(len(index)) - np.repeat(np.cumsum(by_row) - by_row, by_row)
-        labels, sources = {}, []
-        for each in self.levels:
-            by_level = np.append(counts, 0)[each.family.unit_of_level]
-            firsts = np.cumsum(by_level) - by_level
-            relabelled = (firsts[each.family.level_of_row[index]] + copy).clip(0, each.capacity - 1)
-            for name, first in each.family.labels.items():
-                labels[name] = padded(relabelled + first, self.num_rows)
-            sources.append(padded(np.repeat(np.arange(len(by_level)), by_level), each.capacity))
-        weight = padded(np.ones(len(index)), self.num_rows, 0) if self.ragged else None
-        return Selection(padded(index, self.num_rows), weight, labels, sources)
+    def select(self, counts: np.ndarray, shuffle: np.random.Generator | None = None) -> Selection:
+        """`shuffle` puts the rows and levels in another order, which should change nothing."""
+
+        def order(length: int) -> np.ndarray:
+            return np.arange(length) if shuffle is None else shuffle.permutation(length)
+
+        rows = _copies(self.units.row_counts(counts, masked=1), self.num_rows, order)
+        by_level = {f: np.append(counts, 0)[f.unit_of_level] for f in self._families}
+        copies = {e.family: _copies(by_level[e.family], e.capacity, order) for e in self.levels}
+        labels: Arrays = {}
+        level_labels: Arrays = {}
+        for family, (_, _, _, place) in copies.items():
+            firsts = np.cumsum(by_level[family]) - by_level[family]
+            for entry, lookup in family.lookups.items():
+                source, copy, _, _ = rows if lookup.over is None else copies[lookup.over]
+                # Only a masked row can point past the end, and its term does not count.
+                new = place.take(firsts[lookup.levels[source]] + copy, mode="clip") + lookup.first
+                (labels if lookup.over is None else level_labels)[entry] = new.astype(np.int32)
+        sources = [copies[family][0] for family in self._families]
+        return Selection(rows[0], rows[2] if self.ragged else None, labels, sources, level_labels)
+
+    @property
+    def _families(self) -> list[Family]:
+        return [each.family for each in self.levels]
 
     def origins(self, standard: Density, selection: Selection) -> np.ndarray | None:
         if not self.own_latents:
@@ -96,7 +107,8 @@ def densities(
         raise Unsupported(
             f"The model computes statistics of the rows of site {listing(weighting.rows.sites)}, "
             "such as a mean or their number, and these bootstrap data sets differ in size. "
-            "Compute the statistics before the model, and pass them in data."
+            "Compute the statistics before the model, and pass them in data; or, for a "
+            "deterministic site, afterwards with derive()."
         )
     if weighting.sizes is None and (ragged or capacity != weighting.rows.count):
         raise Unsupported(
@@ -115,11 +127,23 @@ def densities(
         weighting, units, binding, Method.REPEAT, short, own, weighting.moving, levels, ragged
     )
     if families:
-        copies = replace(copies, moving=_check_relabelling(copies, resampler))
+        copies = _checked(copies, resampler)
     if not families and binding is weighting.binding and not ragged:
         return copies, copies
     standard = Density(weighting, units, weighting.binding, Method.IN_PLACE, None, own)
     return standard, copies
+
+
+def _copies(counts: np.ndarray, capacity: int, order: Any) -> tuple[np.ndarray, ...]:
+    """For each slot: what it copies, which copy it is, and whether it is real and not padding.
+
+    The last array gives the slot of each copy, in the order of what they copy.
+    """
+    source = np.repeat(np.arange(len(counts)), counts)
+    copy = np.arange(len(source)) - np.repeat(np.cumsum(counts) - counts, counts)
+    slots = order(capacity)
+    columns = padded(source, capacity), padded(copy, capacity), padded(copy >= 0, capacity, 0)
+    return *(column[slots] for column in columns), np.argsort(slots)
 
 
 def _capacity(resampler: Resampler, amounts: np.ndarray, extra: int = 0) -> tuple[int, bool]:
@@ -167,31 +191,42 @@ def _take(
     taken = take(arrays, weighting.axes, selection.index)
     for each, sources in zip(levels, selection.sources, strict=True):
         taken = take(taken, each.axes, sources)
-    return dict(taken | {k: v.astype(arrays[k].dtype) for k, v in selection.labels.items()})
+    labels = selection.labels | selection.level_labels
+    return dict(taken | {name: new.astype(arrays[name].dtype) for name, new in labels.items()})
 
 
-def _check_relabelling(copies: Copies, resampler: Resampler) -> frozenset[str]:
-    """Compare a relabelled replicate with the original; return the sites that move with units."""
+def _checked(copies: Copies, resampler: Resampler) -> Copies:
+    """Compare a relabelled replicate with a shuffled one, and with the original data."""
     weighting, point = copies.weighting, copies.weighting.point
-    selection = copies.select(resampler.counts(0))
+    trials = map(resampler.counts, range(min(resampler.num_bootstraps, 5)))
+    counts = max(trials, key=np.count_nonzero)
+    selection = copies.select(counts)
     whole, part = weighting.binding.terms(point), copies.terms(point, selection)
-    sound = not weighting.terms_stand_alone or all(
-        close(whole.log_probs[name].take(selection.index, axis), part.log_probs[name])
-        for name, axis in weighting.rows.sites.items()
-    )
-
+    shuffled = copies.terms(point, copies.select(counts, np.random.default_rng(0)))
     # The order of the levels must mean nothing, as it would in a random walk or on a map.
-    rng = np.random.default_rng(0)
-    orders = [rng.permutation(each.capacity) for each in copies.levels]
-    labels = {
-        name: np.argsort(order)[selection.labels[name] - first] + first
-        for each, order in zip(copies.levels, orders, strict=True)
-        for name, first in each.family.labels.items()
-    }
-    sources = [each[order] for each, order in zip(selection.sources, orders, strict=True)]
-    shuffled = copies.terms(point, selection._replace(labels=labels, sources=sources))
-    sums = jax.tree.map(np.sum, [part.log_probs, shuffled.log_probs])
-    if not (sound and all(close(sums[0][name], sums[1][name]) for name in sums[0])):
+    sound = all(close(v.sum(), shuffled.log_probs[k].sum()) for k, v in part.log_probs.items())
+
+    expected = take_rows(whole.log_probs, weighting.rows.sites, selection.index) | whole.entries
+    found = part.log_probs | part.entries
+    try:
+        alone = all(close(v, found[k]) for k, v in copies.copy_latents(expected, selection).items())
+    except (IndexError, ValueError):  # A prior that has no term of its own for each level.
+        alone = False
+    # Spare levels must not enter a mean or a constraint over groups.
+    spare = any(
+        _capacity(resampler, each.family.levels_by_unit(resampler.num_units))
+        != (each.capacity, False)
+        for each in copies.levels
+    )
+    if not sound or (spare and not alone):
         raise entangled(sorted(copies.own_latents))
-    changed = {name for name, value in whole.values.items() if not close(value, part.values[name])}
-    return frozenset(changed | copies.own_latents | weighting.moving)
+    moving = {
+        name
+        for name, value in part.values.items()
+        if not close(value, shuffled.values[name])
+        or value.shape != whole.values[name].shape
+        or (spare and not close(value, whole.values[name]))
+    }
+    return replace(
+        copies, moving=copies.moving | copies.own_latents | moving, units_stand_alone=alone
+    )

@@ -30,6 +30,7 @@ class Selection(NamedTuple):
     weight: Any  #: The weight of each; None for 1.
     labels: Any = None  #: By data entry: group labels that replace the rows' own.
     sources: Any = None  #: For each family of effects: the level that each new level copies.
+    level_labels: Any = None  #: Like `labels`, for entries that label another family's levels.
 
 
 @dataclass(frozen=True, eq=False)
@@ -60,7 +61,7 @@ class Density:
         return self.binding.sites.observed[name].shape[axis]
 
     def for_many_lanes(self) -> "Density":
-        """Lanes that share all the rows multiply matrices; lanes with their own only stream them."""
+        """Lanes that share all the rows multiply matrices; lanes with their own stream them."""
         if self.method is not Method.GATHER:
             return self
         return replace(self, method=Method.IN_PLACE, usual_rows=None)
@@ -69,7 +70,7 @@ class Density:
     def fingerprint(self) -> Hashable:
         w = self.weighting
         rows = repr((w.rows, w.axes, w.sizes, self.shapes, self.num_rows))
-        return w.binding.fingerprint, type(self), rows, self.method, self.usual_rows
+        return w.binding.fingerprint, type(self).__name__, rows, self.method, self.usual_rows
 
     @property
     def arrays(self) -> Arrays:
@@ -143,7 +144,7 @@ class Density:
     def potential(self, arrays: Arrays, selection: Selection, rows: int | None = None) -> Any:
         """Minus the log density as a function of position, from the first `rows` selected rows."""
         index, weight, labels = jax.tree.map(lambda a: a[:rows], selection[:3])
-        taken = self.take(arrays, Selection(index, weight, labels, selection.sources))
+        taken = self.take(arrays, Selection(index, weight, labels, *selection[3:]))
         constant = self.binding.constant
         if rows is not None:
             constant = constant | dict.fromkeys(self.weighting.sizes or (), rows)

@@ -3,24 +3,41 @@
 Two copies of such a unit must not share them: each copy is a new unit, with effects of its own.
 """
 
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import numpy as np
 
 from bagjax.checks import listing
-from bagjax.posteriors.model.binding import Arrays, Terms
 from bagjax.posteriors.model.sites import Unsupported
-from bagjax.posteriors.model.weighting import Method, Weighting
+from bagjax.posteriors.model.weighting import Weighting
 from bagjax.resample import Units
+
+_FEW_PROBES, _MANY_PROBES = 6, 64
+
+
+class Lookup(NamedTuple):
+    """A data entry whose labels pick out levels."""
+
+    entry: str
+    first: int  #: The first level's label: 0 or 1.
+    #: None if it has a label for each row. Otherwise it has one for each level of this family.
+    over: "Family | None"
+    levels: np.ndarray  #: Its labels, counted from 0.
+
+    @property
+    def level_of_row(self) -> np.ndarray:
+        return self.levels if self.over is None else self.levels[self.over.level_of_row]
 
 
 @dataclass(frozen=True, eq=False)
 class Family:
-    """Effects that share one set of levels."""
+    """Effects that share one set of levels, each of which lies within one unit."""
 
     level_of_row: np.ndarray
     unit_of_level: np.ndarray  #: -1 for a level that no unit uses.
-    labels: dict[str, int]  #: Data entries that hold each row's level, and the number of the first.
+    lookups: dict[str, Lookup] = field(default_factory=dict)
     latents: dict[str, int] = field(default_factory=dict)  #: And the axis of the levels in each.
 
     @property
@@ -32,97 +49,135 @@ class Family:
 
 
 def find_families(weighting: Weighting, units: Units) -> list[Family]:
-    families: list[Family] = []
-    candidates = [
+    """The families, each after those that its labels are given over."""
+    search = _Search(weighting, units)
+    latent = weighting.binding.sites.latent
+    waiting = [
         (name, axis)
-        for name, site in weighting.binding.sites.latent.items()
+        for name, site in latent.items()
         for axis, length in enumerate(site.shape)
-        if length >= max(units.count - 1, 2) and name not in weighting.per_row
+        if length > 1 and name not in weighting.per_row and not search.spans_units(name, axis)
     ]
-    whole = weighting.binding.terms(weighting.point) if candidates else None
-    for name, axis in candidates:
-        assert whole is not None
-        length = weighting.point[name].shape[axis]
-        probes = np.unique(np.linspace(0, length - 1, 6).astype(int))
-        reached = {int(k): _rows_reached(weighting, whole, name, axis, k) for k in probes}
-        reached = {level: rows for level, rows in reached.items() if rows.any()}
-        if not reached or any(len(np.unique(units.of_row[rows])) > 1 for rows in reached.values()):
-            _refuse_if_entangled(weighting, units, name, axis)
-            continue
-        found = _family(weighting, units, name, length, reached)
-        if found is None:
-            continue
-        for family in families:
-            if family.num_levels == length and (family.level_of_row == found.level_of_row).all():
-                family.labels.update(found.labels)
-                family.latents[name] = axis
-                break
-        else:
-            found.latents[name] = axis
-            families.append(found)
-    return families
-
-
-def _refuse_if_entangled(weighting: Weighting, units: Units, name: str, axis: int) -> None:
-    """Effects that are looked up by unit but move together, as when they must sum to zero."""
-    site, inside = weighting.binding.sites.latent[name], units.of_row >= 0
-    for entry in site.indexed_by or ():
-        labels = weighting.binding.traced[entry]
-        if labels.shape == inside.shape:
-            levels = len(np.unique(labels[inside]))
-            pairs = np.unique(np.stack([labels[inside], units.of_row[inside]]), axis=1).shape[1]
-            others = weighting.binding.sites.latent.values()
-            # Coefficients that feed the effects are looked up through them, and are no trouble.
-            owned = any(
-                entry in (o.indexed_by or ()) and levels in o.shape for o in others if o is not site
-            )
-            if pairs == levels and site.shape[axis] in (levels - 1, levels) and not owned:
-                raise entangled([name])
+    # A school's effect may be found only through its classes', so go on while anything is.
+    while placed := {name for name, axis in waiting if search.place(name, axis)}:
+        waiting = [(name, axis) for name, axis in waiting if name not in placed]
+    for name, axis in waiting:
+        search.refuse_if_local(name, axis)
+    search.refuse_entangled()
+    return search.families
 
 
 def entangled(names: list[str]) -> Unsupported:
     return Unsupported(
-        f"The effects in site {listing(names)} depend on each other, or on data that are not "
-        "arguments of the model, so a copy of a cluster cannot be made a new cluster. Give them "
-        "independent priors, and pass all their data in data."
+        f"The effects in site {listing(names)} depend on each other, on statistics over groups, "
+        "or on data that are not arguments of the model, so a copy of a cluster cannot be made a "
+        "new cluster. Give them independent priors, and pass all that they need in data."
     )
 
 
-def _rows_reached(
-    weighting: Weighting, whole: Terms, name: str, axis: int, level: int
-) -> np.ndarray:
-    """The rows whose terms change when one level of a latent site does."""
-    moved: Arrays = {key: value.copy() for key, value in weighting.point.items()}
-    np.moveaxis(moved[name], axis, 0)[level] += 0.25
-    log_probs = weighting.binding.terms(moved).log_probs
-    reached = np.zeros(weighting.rows.count, bool)
-    for site, row_axis in weighting.rows.sites.items():
-        changed = np.moveaxis(log_probs[site] != whole.log_probs[site], row_axis, 0)
-        reached |= changed.reshape(len(reached), -1).any(axis=1)
-    return reached
+class _Search:
+    """Nudges one level of a latent site at a time, and sees which rows' terms change."""
 
+    def __init__(self, weighting: Weighting, units: Units) -> None:
+        self.weighting, self.units, self.binding = weighting, units, weighting.binding
+        self.inside = units.of_row >= 0
+        self.families: list[Family] = []
+        self.whole = self.binding.terms(weighting.point)
 
-def _family(
-    weighting: Weighting, units: Units, name: str, length: int, reached: dict[int, np.ndarray]
-) -> Family | None:
-    """The labels that pick out this site's levels; None if some level spans several units."""
-    binding, inside = weighting.binding, units.of_row >= 0
-    for entry in sorted(binding.sites.latent[name].indexed_by or ()):
-        labels = binding.traced[entry]
-        for first in (0, 1) if labels.shape == inside.shape else ():
-            levels = labels.astype(int) - first
-            if levels.min() < 0 or levels.max() >= length:
+    def spans_units(self, name: str, axis: int, levels: Iterable[int] | None = None) -> bool:
+        probes = self._probes(name, axis, _FEW_PROBES) if levels is None else levels
+        owners = (self.units.of_row[self._reached(name, axis, level)] for level in probes)
+        return any(len(owner) and owner.min() != owner.max() for owner in owners)
+
+    def place(self, name: str, axis: int) -> bool:
+        """Put the site in a family, if there are labels that say which."""
+        length = self.weighting.point[name].shape[axis]
+        reached = {k: self._reached(name, axis, k) for k in self._probes(name, axis, _FEW_PROBES)}
+        acts_on_rows = any(rows.any() for rows in reached.values())
+        for lookup in self._lookups(name, length):
+            levels = lookup.level_of_row
+            # A site that acts only on other effects is told from coefficients by its length.
+            if not acts_on_rows and len(np.unique(levels)) < length / 2:
                 continue
-            if all((levels[rows] == level).all() for level, rows in reached.items()):
-                unit_of_level = np.full(length, -1)
-                unit_of_level[levels[inside]] = units.of_row[inside]
-                if (unit_of_level[levels[inside]] != units.of_row[inside]).any():
-                    return None
-                return Family(levels, unit_of_level, {entry: first})
-    fixed = weighting.method is Method.IN_PLACE
-    raise Unsupported(
-        f"Latent site {name!r} has an effect for each unit that is resampled, so each copy of a "
-        f"unit needs its own, but bagjax cannot relabel them. Index it with integer labels from "
-        f"data, as in {name}[group]"
-        + (", and pass the number of groups as an argument too." if fixed else ".")
-    )
+            if any((levels[rows] != level).any() for level, rows in reached.items()):
+                continue
+            unit_of_level = self._owners(levels, length)
+            if not len(self._split_levels(levels, unit_of_level)):
+                family = self._family(levels, unit_of_level)
+                family.latents[name], family.lookups[lookup.entry] = axis, lookup
+                return True
+        # A scale for each level is not looked up, but lines up with the effects that it scales.
+        alike = [] if acts_on_rows else [f for f in self.families if f.num_levels == length]
+        for family in alike[:1]:
+            family.latents[name] = axis
+        return bool(alike)
+
+    def refuse_if_local(self, name: str, axis: int) -> None:
+        """A site that has no family must be one whose levels are shared between units."""
+        length = self.weighting.point[name].shape[axis]
+        probes = list(self._probes(name, axis, _MANY_PROBES))
+        for lookup in self._lookups(name, length):
+            levels = lookup.level_of_row
+            probes[:0] = self._split_levels(levels, self._owners(levels, length))[:_FEW_PROBES]
+        if self.spans_units(name, axis, probes):
+            return
+        if any(self._reached(name, axis, level).any() for level in probes):
+            raise Unsupported(
+                f"Latent site {name!r} has entries that each belong to one resampled unit, so "
+                "each copy of a unit needs its own, but bagjax cannot relabel them. Give it an "
+                "entry for every row, or for every group with integer labels from data, as in "
+                f"{name}[group]"
+                + ("." if self.binding.traced else "; and pass the number of groups in data too.")
+            )
+
+    def refuse_entangled(self) -> None:
+        """Effects that are looked up by unit but move together, as when they must sum to zero."""
+        placed = {name for family in self.families for name in family.latents}
+        used = {entry for family in self.families for entry in family.lookups}
+        for name in self.binding.sites.latent.keys() - placed - self.weighting.per_row.keys():
+            for length in self.binding.sites.reported[name]:
+                for lookup in self._lookups(name, length):
+                    levels = lookup.level_of_row
+                    nested = not len(self._split_levels(levels, self._owners(levels, length)))
+                    # Coefficients that feed a family's effects are looked up through them.
+                    if nested and len(np.unique(levels)) == length and lookup.entry not in used:
+                        raise entangled([name])
+
+    def _lookups(self, name: str, length: int) -> Iterator[Lookup]:
+        for entry in sorted(self.binding.sites.latent[name].indexed_by or ()):
+            labels = self.binding.traced[entry]
+            overs = [None] if labels.shape == self.inside.shape else []
+            for over in overs or [f for f in self.families if labels.shape == (f.num_levels,)]:
+                for first in (0, 1):
+                    if first <= labels.min() and labels.max() < length + first:
+                        yield Lookup(entry, first, over, labels.astype(int) - first)
+
+    def _family(self, levels: np.ndarray, unit_of_level: np.ndarray) -> Family:
+        for family in self.families:
+            if family.num_levels == len(unit_of_level) and (family.level_of_row == levels).all():
+                return family
+        self.families.append(Family(levels, unit_of_level))
+        return self.families[-1]
+
+    def _owners(self, levels: np.ndarray, length: int) -> np.ndarray:
+        unit_of_level = np.full(length, -1)
+        unit_of_level[levels[self.inside]] = self.units.of_row[self.inside]
+        return unit_of_level
+
+    def _split_levels(self, levels: np.ndarray, unit_of_level: np.ndarray) -> np.ndarray:
+        """The levels that the labels give to several units."""
+        return np.unique(levels[self.inside & (unit_of_level[levels] != self.units.of_row)])
+
+    def _probes(self, name: str, axis: int, most: int) -> list[int]:
+        length = self.weighting.point[name].shape[axis]
+        return list(np.unique(np.linspace(0, length - 1, most).astype(int)))
+
+    def _reached(self, name: str, axis: int, level: int) -> np.ndarray:
+        point = self.weighting.point | {name: self.weighting.point[name].copy()}
+        np.moveaxis(point[name], axis, 0)[level] += 0.25
+        log_probs = self.binding.terms(point).log_probs
+        reached = np.zeros(self.weighting.rows.count, bool)
+        for site, row_axis in self.weighting.rows.sites.items():
+            changed = np.moveaxis(log_probs[site] != self.whole.log_probs[site], row_axis, 0)
+            reached |= changed.reshape(len(reached), -1).any(axis=1)
+        return reached

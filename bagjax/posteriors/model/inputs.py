@@ -15,8 +15,9 @@ PANDAS = (pd.DataFrame, pd.Series)
 
 @dataclass(frozen=True, eq=False)
 class Inputs:
-    """The model's keyword arguments."""
+    """A model and its keyword arguments. Those in a dictionary `d` become arguments "d.key"."""
 
+    model: Callable[..., Any]
     given: dict[str, Any]
     arrays: dict[str, np.ndarray]  #: The entries that are numeric arrays, as NumPy.
 
@@ -45,13 +46,40 @@ def read_inputs(model: Callable[..., Any], data: Any, labels: Collection[str] = 
     wanted = named_arguments(model)
     data = {k: v for k, v in data.items() if k not in labels or wanted is None or k in wanted}
     _check_arguments(model, data)
+    model, data = _unnested(model, data), flattened(data)
     arrays = {}
     for name, value in data.items():
         _refuse_gaps(name, value)
         array = _as_numbers(value)
         if array is not None:
             arrays[name] = array
-    return Inputs(dict(data), arrays)
+    return Inputs(model, data, arrays)
+
+
+def flattened(data: Mapping[str, Any]) -> dict[str, Any]:
+    flat = {}
+    for name, value in data.items():
+        inner = flattened(value) if _nests(value) else None
+        flat |= {name: value} if inner is None else {f"{name}.{k}": v for k, v in inner.items()}
+    return flat
+
+
+def _nests(value: Any) -> bool:
+    return type(value) is dict and all(isinstance(key, str) for key in value)
+
+
+def _unnested(model: Callable[..., Any], data: Mapping[str, Any]) -> Callable[..., Any]:
+    """The model, taking flattened data, so that the arrays in a dictionary can be resampled."""
+
+    def rebuilt(layout: Mapping[str, Any], flat: dict[str, Any], prefix: str) -> dict[str, Any]:
+        return {
+            name: rebuilt(value, flat, f"{prefix}{name}.") if _nests(value) else flat[prefix + name]
+            for name, value in layout.items()
+        }
+
+    if not any(map(_nests, data.values())):
+        return model
+    return lambda **flat: model(**rebuilt(data, flat, ""))
 
 
 def named_arguments(model: Callable[..., Any]) -> dict[str, inspect.Parameter] | None:
@@ -92,7 +120,7 @@ def _refuse_gaps(name: str, value: Any) -> None:
         for key, entry in value.items():
             _refuse_gaps(f"{name}[{key!r}]", entry)
         return
-    array = _as_numbers(value) if isinstance(value, list | tuple) else value
+    array: Any = _as_numbers(value) if isinstance(value, list | tuple) else value
     if not (hasattr(array, "shape") or isinstance(array, float)):
         return
     if np.size(array) == 0:
@@ -124,4 +152,6 @@ def _as_numbers(value: Any) -> np.ndarray | None:
         return None
     if array.ndim == 0 or array.dtype.kind not in "biuf":
         return None
+    if array.dtype.kind in "iu" and array.itemsize < 4:  # Relabelled groups may need more room.
+        return array.astype(np.int32)
     return array.astype(float, copy=False) if array.dtype.kind == "f" else array

@@ -1,7 +1,7 @@
 """A faster Bernoulli-logit term, since logistic models spend most of their time in it.
 
 It takes the slope from the exponential that the value needs anyway, and uses log, which XLA
-vectorises, in place of log1p. That costs 1e-16 of absolute accuracy, which a sum of terms never has.
+vectorises, in place of log1p. The 1e-16 that this costs is lost in any sum of terms.
 """
 
 from typing import Any

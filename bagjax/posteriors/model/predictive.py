@@ -15,11 +15,11 @@ from numpyro.primitives import Messenger
 from bagjax import runtime
 from bagjax.checks import listing, names_among
 from bagjax.posteriors.model.binding import Arrays, Binding, bind, take_rows
-from bagjax.posteriors.model.inputs import Inputs, named_arguments, read_inputs
+from bagjax.posteriors.model.inputs import Inputs, flattened, named_arguments, read_inputs
 from bagjax.posteriors.model.sites import layers
 from bagjax.posteriors.model.weighting import Weighting
 
-_VALUES_AT_ONCE = 2**22
+_VALUES_AT_ONCE, _MOST_VALUES = 2**22, 2**28
 _PRIOR_DRAWS = 4000
 
 
@@ -36,15 +36,9 @@ class NewData:
     def of(
         cls, weighting: Weighting, fitted: Inputs, fresh: frozenset[str], data: Any
     ) -> "NewData":
-        if not weighting.terms_stand_alone:
-            raise ValueError(
-                f"The terms of site {listing(weighting.rows.sites)} use statistics that the model "
-                "computes from its data, such as a mean. On new data it would compute other ones, "
-                "and predict wrongly. Compute them before the model, and fit it again."
-            )
         given, absent = _completed(weighting, fitted, data)
         inputs = read_inputs(weighting.binding.model, given)
-        ways = bind(weighting.binding.model, inputs)
+        ways = bind(inputs)
         new = cls(weighting, ways[0 if weighting.binding.traced else -1], fresh, absent)
         new._refuse_other_shapes(inputs)
         new._refuse_new_levels(fitted, inputs)
@@ -60,7 +54,9 @@ class NewData:
         known = self.binding.sites
         observed = [n for n in self.weighting.rows.sites if not known.observed[n].is_factor]
         others = [n for n in known.reported if n not in known.latent or n in self.fresh]
-        names = tuple(observed) if sites is None else names_among("sites", sites, observed + others)
+        # A response that is given may be what another is to be predicted from.
+        wanted = [n for n in observed if self.absent & known.observed[n].reads] or observed
+        names = tuple(wanted) if sites is None else names_among("sites", sites, observed + others)
         if not names:
             raise ValueError("A factor cannot be drawn from. Name deterministic sites with sites=.")
         self._require(*(known.needs[name] for name in (*names, *self.fresh)))
@@ -82,10 +78,13 @@ class NewData:
             )
         if not splits:
             binding, length = self.binding, self.num_rows
+            refuse_if_too_many(count * sum(int(np.prod(_shape(binding, name))) for name in names))
+        observed = binding.sites.observed
+        redrawn = {name: observed[name].shape for name in names if name in observed}
         by_row = {*self.weighting.rows.sites, *self.weighting.per_row}
 
         def one(arrays: Arrays, block: Any, number: Any, values: Arrays) -> Arrays:
-            model = _Forward(binding.run, values, _key(seed, number), by_row, block, redraw=True)
+            model = _Forward(binding.run, values, _key(seed, number), by_row, block, redrawn)
             trace = handlers.trace(model).get_trace(arrays)
             return {name: trace[name]["value"] for name in names}
 
@@ -141,8 +140,8 @@ class NewData:
                 and site.shape != found.latent[name].shape
             ):
                 raise ValueError(
-                    f"Site {name!r} was fitted with shape {fitted.reported[name]}, but the new data "
-                    f"({new.describe()}) give it {found.reported[name]}. Give them the same columns."
+                    f"Site {name!r} has shape {fitted.reported[name]}, but the new data "
+                    f"({new.describe()}) give it {found.reported[name]}. Give the same columns."
                 )
 
     def _refuse_new_levels(self, fitted: Inputs, new: Inputs) -> None:
@@ -162,17 +161,31 @@ class NewData:
                 site.indexed_by & new.arrays.keys() if self.weighting.binding.traced else guessed
             ):
                 old, labels = fitted.arrays[entry], new.arrays[entry]
-                first = int(old.max() >= max(site.shape))
-                top = (
-                    max(shape) - 1 + first if name in self.fresh else max(old.max(), max(shape) - 1)
-                )
-                bad = (labels > top) | (labels < min(old.min(), first))
+                # The levels lie along the shortest axis that holds all the fitted labels.
+                fits = [
+                    (n + first, first, axis)
+                    for first in (0, 1)
+                    for axis, n in enumerate(site.shape)
+                ]
+                fits = [each for each in fits if each[0] > old.max() and each[1] <= old.min()]
+                if not fits:
+                    continue
+                _, first, axis = min(fits)
+                bad = (labels >= shape[axis] + first) | (labels < first)
                 if bad.any() and entry not in self.absent:
                     raise ValueError(
                         f"{entry!r} holds the label {labels[bad][0]}, for which site {name!r} has "
                         "no level. To predict for new groups, fit with clusters= and pass their "
                         "number; or fit with spare levels that no row uses."
                     )
+
+
+def refuse_if_too_many(values: int) -> None:
+    if values > _MOST_VALUES:
+        raise ValueError(
+            f"These predictions would take {values * 8 / 1e9:.1f} GB at once. Predict fewer rows, "
+            "or with num_draws= from fewer draws."
+        )
 
 
 def prior_variances(
@@ -185,6 +198,8 @@ def prior_variances(
         trace = handlers.trace(model).get_trace(arrays)
         return {name: jnp.asarray(trace[name]["value"], float) for name in names}
 
+    # A penalty is part of the prior but cannot be drawn from, so such a prior is taken as flat.
+    known = weighting.binding.sites.observed.keys() == weighting.rows.sites.keys()
     numbers = {"": np.zeros(_PRIOR_DRAWS)}
     size = sum(int(np.prod(weighting.binding.sites.reported[name])) for name in names)
     draws = _joined(
@@ -196,7 +211,7 @@ def prior_variances(
         for name, function in functions.items():
             draws[name] = transform(function, draws)
         return {
-            name: np.nan_to_num(values.var(0), nan=np.inf, posinf=np.inf)
+            name: np.nan_to_num(values.var(0) * (1 if known else np.nan), nan=np.inf, posinf=np.inf)
             for name, values in draws.items()
         }
 
@@ -223,10 +238,10 @@ class _Forward(Messenger):
         key: Any,
         by_row: Any = (),
         block: Any = 0,
-        redraw: bool = False,
+        redrawn: Mapping[str, tuple[int, ...]] | None = None,
     ) -> None:
         keys = handlers.substitute(model, substitute_fn=self._value)
-        super().__init__(handlers.seed(handlers.uncondition(keys) if redraw else keys, key))
+        super().__init__(handlers.seed(_Redraw(keys, redrawn or {}), key))
         self.values, self.by_row, self.block = values, by_row, block
 
     def _value(self, site: dict[str, Any]) -> Any:
@@ -245,6 +260,19 @@ class _Forward(Messenger):
         # Blocks of rows share their groups' effects, but not their noise.
         if msg["type"] == "sample" and msg["name"] in self.by_row and msg["value"] is None:
             msg["kwargs"]["rng_key"] = jax.random.fold_in(msg["kwargs"]["rng_key"], self.block)
+
+
+class _Redraw(Messenger):
+    """Draw observed sites afresh, a value for each observation even where they are alike."""
+
+    def __init__(self, model: Any, shapes: Mapping[str, tuple[int, ...]]) -> None:
+        super().__init__(model)
+        self.shapes = shapes
+
+    def process_message(self, msg: dict[str, Any]) -> None:
+        if msg["type"] == "sample" and msg["name"] in self.shapes:
+            msg.update(fn=msg["fn"].expand(self.shapes[msg["name"]]), value=None, is_observed=False)
+            msg["kwargs"] = {"rng_key": None, "sample_shape": ()}
 
 
 class _OverDraws:
@@ -277,7 +305,7 @@ def _completed(
         data = {name: data[name] for name in data if name in wanted}
     if not isinstance(data, Mapping):
         raise ValueError("The new data must be a dictionary, such as {'X': X_new}, or a DataFrame.")
-    data = {name: value for name, value in data.items() if value is not None}
+    data = {name: value for name, value in flattened(data).items() if value is not None}
     axes = weighting.axes or dict.fromkeys(fitted.shapes, 0)
     lengths = {np.shape(data[k])[a] for k, a in axes.items() if np.ndim(data.get(k)) > a}
     if len(lengths) != 1:

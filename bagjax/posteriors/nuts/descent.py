@@ -11,7 +11,7 @@ from numpyro.infer.hmc_util import IntegratorState
 
 
 class Descent(NamedTuple):
-    """Stop after `limit` gradients, or `patience` steps running that each gain under `gain` nats."""
+    """Stop after `limit` gradients, or `patience` steps in a row that gain under `gain`."""
 
     limit: Any
     gain: Any

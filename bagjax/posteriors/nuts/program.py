@@ -21,7 +21,7 @@ class Program:
     device: Any
     precision: str
     lanes: int
-    #: Whether the lanes run together under `vmap`. Otherwise they take turns, and idle ones are free.
+    #: Whether the lanes run together under `vmap`. If not they take turns, and idle ones are free.
     lockstep: bool
     arrays: Any
 

@@ -83,7 +83,10 @@ def faults(result: Sample, target_ess: int) -> dict[str, np.ndarray]:
 
 
 def _diverges(result: Sample) -> np.ndarray:
-    return result.divergences > 1 + 0.005 * result.iterations
+    # A stray divergence is harmless in a chain that mixes well. In one that crawls, it is all that
+    # shows of a funnel's neck, which the draws then miss.
+    kept = result.draws.shape[1]
+    return result.divergences > np.where(result.iterations > 3 * kept, 0, 1 + 0.005 * kept)
 
 
 def _saturates(result: Sample) -> np.ndarray:
