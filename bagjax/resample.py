@@ -213,8 +213,9 @@ class Resampling:
         shortest = units.count if units.strata is None else np.bincount(units.strata).min()
         if self.block_length and self.block_length > max(shortest / 2, 1):
             raise ValueError(
-                f"block_length={self.block_length} is over half of the {shortest} units that blocks "
-                f"are drawn from, so replicates would hardly vary. Try {round(shortest ** (1 / 3))}."
+                f"block_length={self.block_length} is over half of the {shortest} units that "
+                "blocks are drawn from, so replicates would hardly vary. "
+                f"Try {round(shortest ** (1 / 3))}."
             )
         rule = "N" if self.is_auto else self.bootstrap_size or default_size
         return Resampler(

@@ -13,7 +13,7 @@ from bagjax.posteriors.nuts.chains import State, pick, put
 from bagjax.posteriors.nuts.metric import Metric, refit_to_draws
 from bagjax.posteriors.nuts.placement import Programs
 from bagjax.posteriors.nuts.posterior import NutsPosterior
-from bagjax.posteriors.nuts.sampling import default_draws, planned_iterations
+from bagjax.posteriors.nuts.sampling import MOST_GRADIENTS, default_draws, planned_iterations
 from bagjax.posteriors.nuts.warmup import ROUGH_STEP, full_warmup, lockstep_depth, short_warmup
 from bagjax.resample import random_stream
 
@@ -108,7 +108,7 @@ def fit_standard(
         return posterior.run(lambda _: ones, range(settings.num_chains), progress)
 
     solutions = run(posterior)
-    if _disagree(solutions):
+    if _disagree(solutions) and np.median(solutions["statistics"]["gradients"]) < MOST_GRADIENTS:
         solutions = run(_second_try(posterior, solutions["state"]))
     solutions["faults"]["chains disagree"] = np.full(settings.num_chains, _disagree(solutions))
     return StandardRun(posterior, solutions)

@@ -15,7 +15,7 @@ from bagjax.posteriors.nuts.chains import Chains, State, pick, put, stack
 from bagjax.posteriors.nuts.kernel import MAX_TREE_DEPTH
 from bagjax.posteriors.nuts.placement import Programs
 from bagjax.posteriors.nuts.program import Program
-from bagjax.posteriors.nuts.sampling import Sample
+from bagjax.posteriors.nuts.sampling import MOST_GRADIENTS, Sample
 from bagjax.posteriors.nuts.warmup import full_warmup
 from bagjax.resample import random_stream
 
@@ -49,7 +49,8 @@ class NutsPosterior:
         lockstep = self.programs.in_lockstep(self.density, len(indices))
         placed = replace(self, lockstep=lockstep)
         solved = execute.run(placed, counts, indices, progress, self.programs.devices(lockstep))
-        failed = np.flatnonzero(np.any(list(solved["faults"].values()), axis=0))
+        affordable = solved["statistics"]["gradients"] < MOST_GRADIENTS
+        failed = np.flatnonzero(np.any(list(solved["faults"].values()), axis=0) & affordable)
         if len(failed) and self.attempt < len(_RETRIES):
             retry = replace(self, attempt=self.attempt + 1)
             again = retry.run(counts, np.take(indices, failed).tolist(), progress and "reruns")
@@ -116,7 +117,7 @@ class NutsPosterior:
 
     def _finish(self, chunk: Chunk, chains: Chains, result: Sample) -> None:
         """Extend the chains that are short of their ESS. The last few leave the lockstep."""
-        while len(which := sampling.unfinished(result, self._target_ess)):
+        while len(which := sampling.unfinished(chains, result, self._target_ess)):
             if not self.lockstep or self.programs.in_lockstep(self.density, len(which)):
                 sampling.extend(chains, result, which, self._target_ess)
                 continue

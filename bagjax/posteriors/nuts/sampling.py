@@ -13,6 +13,8 @@ from bagjax.posteriors.nuts.kernel import STRETCH
 #: A chain stops once it has run this many times the draws that it keeps.
 _MOST_THINNING = 10
 _MOST_R_HAT = 1.1
+#: A chain that fails after so many gradients is not rerun: that would take hours and seldom help.
+MOST_GRADIENTS = 250_000
 
 
 class Sample(NamedTuple):
@@ -54,12 +56,13 @@ def begin(chains: Chains, num_draws: int, iterations: int) -> Sample:
     return result
 
 
-def unfinished(result: Sample, target_ess: int) -> np.ndarray:
+def unfinished(chains: Chains, result: Sample, target_ess: int) -> np.ndarray:
     """The chains that are short of the target, and that more iterations should help."""
     thinning = result.iterations / result.draws.shape[1]
     hopeless = (
         _diverges(result) | _saturates(result) | ((thinning >= 4) & (result.ess < target_ess / 20))
     )
+    hopeless |= chains.state.gradients > 2 * MOST_GRADIENTS
     return np.flatnonzero((result.ess < target_ess) & (thinning < _MOST_THINNING) & ~hopeless)
 
 
