@@ -24,7 +24,7 @@ PEERS = {
     "nutpie-jax": ("nutpie-diagonal", "nutpie-low-rank"),
 }
 #: A peer that would take longer than this for all replicates is timed on fewer.
-SECONDS_A_PEER = 12
+SECONDS_A_PEER = 7
 
 
 def main() -> None:
@@ -56,7 +56,7 @@ def main() -> None:
 def _measure(problem: str, name: str, replicates: int, on_cpu: bool, limit: float) -> Any:
     job = {"problem": problem, "reference": reference(problem)}
     if name == "default-fit":
-        return launch("default_fit", limit, **job)
+        return launch("default_fit", min(limit, 90), **job)
     if name == "bagjax":
         slow = problem == "guprenat"
         slope = None if not on_cpu else (2, 12) if slow else (10, 10 + replicates)

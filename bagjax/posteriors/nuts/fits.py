@@ -62,6 +62,10 @@ class StandardRun:
         ess, iterations = (
             self.solutions["statistics"][k][guides] for k in ("ess_bulk", "iterations")
         )
+        # Where the standard fit diverged, shorter steps from the start cost less than reruns.
+        statistics = self.solutions["statistics"]
+        delicate = statistics["divergences"].any() or (statistics["attempts"] > 1).any()
+        target_accept = max(settings.target_accept, 0.9 * delicate)
         return replace(
             self.posterior,
             programs=programs,
@@ -71,7 +75,7 @@ class StandardRun:
             iterations=planned_iterations(ess, iterations, num_draws, settings.ess_for(num_draws)),
             reported=reported,
             start=start,
-            warm_up=lambda chains: short_warmup(chains, settings.target_accept, step),
+            warm_up=lambda chains: short_warmup(chains, target_accept, step),
             lockstep_depth=lockstep_depth(step),
             keep_state=False,
         )

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import jax
@@ -105,7 +106,7 @@ class Program:
         with runtime.precision(self.precision):
             program = runtime.compiled(
                 (key, self.precision),
-                lambda: jax.jit(lambda *a: function(*static, *a)).lower(*arguments),
+                lambda: jax.jit(partial(function, *static)).lower(*arguments),
                 self.device,
             )
             return program(*arguments)
