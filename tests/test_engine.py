@@ -17,6 +17,7 @@ import pytest
 
 import bagjax
 from bagjax import execute
+from bagjax.posteriors.nuts.sampling import MOST_GRADIENTS
 from tests.support import assert_exact, bag, flat, regression, regression_data
 
 on_cpu = pytest.mark.skipif(jax.default_backend() != "cpu", reason="a GPU's sums are not ordered")
@@ -141,7 +142,8 @@ def test_failed_replicates_are_rerun_kept_and_announced(tmp_path):
         fit = bag(funnel, {"y": np.arange(-5.0, 6)}, num_bootstraps=6, num_chains=2)
     assert len(fit.failed)
     assert len(fit.draws["scale"]) == 6
-    assert (fit.diagnostics["attempts"][fit.failed] == 3).all()
+    failed = fit.diagnostics.iloc[fit.failed]
+    assert ((failed["attempts"] == 3) | (failed["gradients"] >= MOST_GRADIENTS)).all()
     for text in (str(caught[-1].message), repr(fit)):
         assert f"{len(fit.failed)} of 6 replicates failed" in text
     assert "non-centre" in repr(fit)

@@ -53,7 +53,7 @@ def account(table: pd.DataFrame, whole: str) -> str | None:
     if not count:
         return None
     lines = [
-        f"{count} of {len(table)} {unit}s failed their checks, reruns included. They are still "
+        f"{count} of {len(table)} {unit}s failed their checks. They are still "
         f"part of the {whole}, since dropping them would bias it, so it may be wrong."
     ]
     for fault, remedy in _REMEDIES.items():
