@@ -120,7 +120,7 @@ class Units:
 
     def row_counts(self, counts: np.ndarray, masked: int = 0) -> np.ndarray:
         """Counts over units as counts over rows. Rows that are in no unit get `masked`."""
-        return np.append(counts, masked).astype(np.int32)[self.of_row]
+        return np.concatenate([counts, [masked]]).astype(np.int32)[self.of_row]
 
 
 @dataclass(frozen=True, eq=False)

@@ -71,7 +71,7 @@ def _measure(problem: str, name: str, replicates: int, on_cpu: bool, limit: floa
         return {"failed": f"in tuning, {best['failed']}"}
     timed = replicates
     if on_cpu:
-        slower = 1 if "threads" in name or "numba" in name else 3
+        slower = {"numpyro-loop": 30, "numpyro-vmap": 3, "nutpie-jax": 3}.get(name, 1)
         timed = min(replicates, max(4, int(SECONDS_A_PEER / best["seconds"] / slower) // 2 * 2))
     found = launch("peer", limit, peer=name, effort=best["effort"], replicates=timed, **job)
     if "failed" not in found:

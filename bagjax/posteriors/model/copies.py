@@ -50,7 +50,7 @@ class Copies(Density):
             return np.arange(length) if shuffle is None else shuffle.permutation(length)
 
         rows = _copies(self.units.row_counts(counts, masked=1), self.num_rows, order)
-        by_level = {f: np.append(counts, 0)[f.unit_of_level] for f in self._families}
+        by_level = {f: np.pad(counts, (0, 1))[f.unit_of_level] for f in self._families}
         copies = {e.family: _copies(by_level[e.family], e.capacity, order) for e in self.levels}
         labels: Arrays = {}
         level_labels: Arrays = {}

@@ -69,7 +69,7 @@ class Density:
     @cached_property
     def fingerprint(self) -> Hashable:
         w = self.weighting
-        rows = repr((w.rows, w.axes, w.sizes, self.shapes, self.num_rows))
+        rows = repr((w.rows, w.axes, w.sizes, self.shapes, self.num_globals, self.num_rows))
         return w.binding.fingerprint, type(self).__name__, rows, self.method, self.usual_rows
 
     @property

@@ -59,11 +59,9 @@ class StandardRun:
             return state._replace(position=position[origins], metric=metric)
 
         num_draws = settings.num_draws or default_draws(density.dimension, settings.target_ess)
-        ess, iterations = (
-            self.solutions["statistics"][k][guides] for k in ("ess_bulk", "iterations")
-        )
-        # Where the standard fit diverged, shorter steps from the start cost less than reruns.
         statistics = self.solutions["statistics"]
+        ess, iterations = statistics["ess_bulk"][guides], statistics["iterations"][guides]
+        # Where the standard fit diverged, shorter steps from the start cost less than reruns.
         delicate = statistics["divergences"].any() or (statistics["attempts"] > 1).any()
         target_accept = max(settings.target_accept, 0.9 * delicate)
         return replace(
