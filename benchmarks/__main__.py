@@ -56,13 +56,13 @@ def main() -> None:
 def _measure(problem: str, name: str, replicates: int, on_cpu: bool, limit: float) -> Any:
     job = {"problem": problem, "reference": reference(problem)}
     if name == "default-fit":
-        return launch("default_fit", min(limit, 90), **job)
+        return launch("default_fit", min(limit, 120 if problem == "guprenat" else 20), **job)
     if name == "bagjax":
         slow = problem == "guprenat"
-        slope = None if not on_cpu else (2, 12) if slow else (10, 10 + replicates)
-        return launch(
-            "bagjax", limit, replicates=replicates, slope=slope, repeat=3 - 2 * slow, **job
-        )
+        slope = None if not on_cpu else (2, 14) if slow else (10, 10 + replicates)
+        timed = min(replicates, 14) if slow and on_cpu else replicates
+        found = launch("bagjax", limit, replicates=timed, slope=slope, repeat=3 - 2 * slow, **job)
+        return _extrapolated(found, timed, replicates)
     if name.startswith("nutpie") and not importlib.util.find_spec("nutpie"):
         return {"failed": "nutpie is not installed"}
     tuned = [json.loads(EFFORTS.read_text())[problem][sampler] for sampler in PEERS[name]]
@@ -73,11 +73,17 @@ def _measure(problem: str, name: str, replicates: int, on_cpu: bool, limit: floa
     if on_cpu:
         slower = {"numpyro-loop": 30, "numpyro-vmap": 3, "nutpie-jax": 3}.get(name, 1)
         timed = min(replicates, max(4, int(SECONDS_A_PEER / best["seconds"] / slower) // 2 * 2))
+    # Dense NumPyro under vmap can hang on a CPU, in batched LAPACK calls.
+    limit = min(limit, 120) if on_cpu else limit
     found = launch("peer", limit, peer=name, effort=best["effort"], replicates=timed, **job)
+    return _extrapolated(found, timed, replicates) | {"effort": best["effort"]}
+
+
+def _extrapolated(found: dict[str, Any], timed: int, replicates: int) -> dict[str, Any]:
     if "failed" not in found:
         for time in ("cold", "warm"):
             found[time] += (replicates - timed) * found["further"]
-    return found | {"timed": timed, "effort": best["effort"]}
+    return found | {"timed": timed}
 
 
 def _device() -> str:
