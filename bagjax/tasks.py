@@ -24,7 +24,9 @@ def run_task(config: BagConfig, out: Path, overwrite: bool) -> BaggedFit:
     table = read_table(Path(config.data))
     data = _model_data(config, model, table)
     groups = {"clusters": config.clusters, "strata": config.strata}
-    labels = {keyword: table.labels(name) for keyword, name in groups.items() if name is not None}
+    labels: dict[str, Any] = {
+        keyword: table.labels(name) for keyword, name in groups.items() if name is not None
+    }
     record = as_yaml(config) + "".join(
         f"# SHA-256 of the {role}: {hashlib.sha256(Path(file).read_bytes()).hexdigest()}\n"
         for role, file in (("data", config.data), ("model", model_file))

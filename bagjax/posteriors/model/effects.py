@@ -146,7 +146,7 @@ class _Search:
     def _lookups(self, name: str, length: int) -> Iterator[Lookup]:
         for entry in sorted(self.binding.sites.latent[name].indexed_by or ()):
             labels = self.binding.traced[entry]
-            overs = [None] if labels.shape == self.inside.shape else []
+            overs: list[Any] = [None] if labels.shape == self.inside.shape else []
             for over in overs or [f for f in self.families if labels.shape == (f.num_levels,)]:
                 for first in (0, 1):
                     if first <= labels.min() and labels.max() < length + first:

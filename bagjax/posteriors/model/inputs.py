@@ -57,7 +57,7 @@ def read_inputs(model: Callable[..., Any], data: Any, labels: Collection[str] = 
 
 
 def flattened(data: Mapping[str, Any]) -> dict[str, Any]:
-    flat = {}
+    flat: dict[str, Any] = {}
     for name, value in data.items():
         inner = flattened(value) if _nests(value) else None
         flat |= {name: value} if inner is None else {f"{name}.{k}": v for k, v in inner.items()}
