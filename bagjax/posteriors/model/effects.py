@@ -5,7 +5,7 @@ Two copies of such a unit must not share them: each copy is a new unit, with eff
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
