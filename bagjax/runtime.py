@@ -2,6 +2,7 @@
 
 import hashlib
 import os
+import re
 import sys
 import threading
 import uuid
@@ -12,6 +13,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import jax
+from jax.experimental.xla_metadata import set_xla_metadata
 
 #: Held while a model is traced: NumPyro's handler stack is shared by all threads.
 TRACING = threading.RLock()
@@ -24,6 +26,12 @@ class _Entry:
     program: Any = None
 
 
+#: What a single kernel cannot do, or does slowly: library calls, and products of two matrices.
+_MATRIX = r"tensor<(1x)*(?!1x)\d+x(1x)*(?!1x)\d+x[^>]*>"
+_NEEDS_LIBRARIES = re.compile(
+    rf"stablehlo\.(custom_call|sort|fft|convolution|dot_general.*: \({_MATRIX}, {_MATRIX}\))"
+)
+_ONE_KERNEL = "xla_cpu_small_call"
 _MOST_PROGRAMS = 32
 _programs: OrderedDict[Hashable, _Entry] = OrderedDict()
 
@@ -84,9 +92,29 @@ def compiled(key: Hashable, lower: Callable[[], Any], device: Any, quick: bool =
         entry = _programs[key]
     with entry.compiling, jax.default_device(device):
         if entry.program is None:
-            entry.program = entry.lowered.compile(_compiler_options(device, quick))
+            entry.program = entry.lowered.compile(_compiler_options(entry.lowered, device, quick))
             entry.lowered = None
         return entry.program
+
+
+def lower_as_one_kernel(function: Callable[..., Any], *arguments: Any) -> Any:
+    """Lower a CPU program of many small steps so that they are not dispatched one by one.
+
+    That makes a small model's sampler up to six times faster. JAX 0.12 does it unasked, and in
+    JAX 0.11 it fails for a model that looks up group effects.
+    """
+    plain = jax.jit(function)
+
+    def marked(*arguments: Any) -> Any:
+        (first, *rest), structure = jax.tree.flatten(plain(*arguments))
+        first = set_xla_metadata(first, inlineable="false", **{_ONE_KERNEL: "true"})
+        return jax.tree.unflatten(structure, [first, *rest])
+
+    if jax.__version_info__ < (0, 11):
+        lowered = jax.jit(marked).lower(*arguments)
+        if not _NEEDS_LIBRARIES.search(lowered.as_text()):
+            return lowered
+    return plain.lower(*arguments)
 
 
 def compiled_by_content(function: Callable[..., Any], *arguments: Any) -> Any:
@@ -110,11 +138,13 @@ def signature(arguments: Any) -> Hashable:
     return structure, tuple((leaf.shape, leaf.dtype) for leaf in leaves)
 
 
-def _compiler_options(device: Any, quick: bool) -> dict[str, Any]:
+def _compiler_options(lowered: Any, device: Any, quick: bool) -> dict[str, Any]:
     if device.platform != "cpu":
         return {}
     options: dict[str, Any] = {"xla_backend_optimization_level": 0} if quick else {}
     if jax.__version_info__ < (0, 11):
         # The older emitters compile a third faster and run as fast. JAX 0.11 removed them.
         options["xla_cpu_use_fusion_emitters"] = False
+        if _ONE_KERNEL in lowered.as_text():
+            options["xla_cpu_experimental_ynn_fusion_type"] = ""  # These are library calls too.
     return options

@@ -216,3 +216,19 @@ def test_an_error_in_one_chunk_stops_the_others():
     with pytest.raises(KeyError, match="broken"):
         execute.run(execute.Solver(lambda _: 1, solve), np.ones, range(1000))
     assert len(started) < 1000
+
+
+def _with_library_calls(y):
+    """A factorisation and a sort, which cannot be compiled into one kernel."""
+    root = numpyro.sample("root", dist.Normal().expand([2, 2]))
+    shift = jnp.sort(root.ravel())[0] + jnp.linalg.slogdet(jnp.eye(2) + root @ root.T)[1]
+    numpyro.sample("y", dist.Normal(numpyro.sample("mu", dist.Normal()) + 1e-9 * shift), obs=y)
+
+
+def test_a_model_that_calls_libraries_is_sampled_too():
+    data = regression_data()
+    fit = bag(_with_library_calls, {"y": data["y"]}, num_bootstraps=20)
+    precision = 1.0 + fit.counts.sum(1, keepdims=True)
+    assert_exact(
+        fit.draws["mu"][..., None], fit.counts @ data["y"][:, None] / precision, 1 / precision
+    )

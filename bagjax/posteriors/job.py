@@ -13,7 +13,7 @@ from bagjax.execute import Solutions
 from bagjax.posteriors.model.analysis import Survey, find_weighting
 from bagjax.posteriors.model.binding import Arrays
 from bagjax.posteriors.model.copies import Copies, densities
-from bagjax.posteriors.model.effects import Family, find_families
+from bagjax.posteriors.model.effects import Family, find_families, own_latents
 from bagjax.posteriors.model.inputs import Inputs
 from bagjax.posteriors.model.predictive import NewData
 from bagjax.posteriors.model.weighting import Method, Weighting
@@ -51,8 +51,7 @@ class Job:
 
     @property
     def own_latents(self) -> frozenset[str]:
-        """The latent sites that belong to single units."""
-        return frozenset(self.weighting.per_row).union(*(each.latents for each in self.families))
+        return own_latents(self.weighting, self.families)
 
     @property
     def group_effects(self) -> dict[str, list[str]]:

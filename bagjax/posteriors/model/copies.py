@@ -15,7 +15,7 @@ import numpy as np
 from bagjax.checks import listing
 from bagjax.posteriors.model.binding import Arrays, Terms, close, take_rows
 from bagjax.posteriors.model.density import Density, Selection, gather, padded, usual_rows
-from bagjax.posteriors.model.effects import Family, entangled
+from bagjax.posteriors.model.effects import Family, entangled, own_latents
 from bagjax.posteriors.model.sites import Unsupported
 from bagjax.posteriors.model.weighting import Method, Weighting
 from bagjax.resample import Resampler, Units
@@ -99,7 +99,7 @@ def densities(
         weighted = Density.weighted(weighting, units, resampler)
         return weighted, weighted
 
-    own = frozenset(weighting.per_row).union(*(family.latents for family in families))
+    own = own_latents(weighting, families)
     masked = int((units.of_row < 0).sum())
     totals = resampler.totals(units.sizes) + masked
     capacity, ragged = _capacity(resampler, units.sizes, masked)

@@ -67,6 +67,11 @@ def find_families(weighting: Weighting, units: Units) -> list[Family]:
     return search.families
 
 
+def own_latents(weighting: Weighting, families: list[Family]) -> frozenset[str]:
+    """The latent sites that belong to single units."""
+    return frozenset(weighting.per_row).union(*(family.latents for family in families))
+
+
 def entangled(names: list[str]) -> Unsupported:
     return Unsupported(
         f"The effects in site {listing(names)} depend on each other, on statistics over groups, "

@@ -60,10 +60,12 @@ class Stretch(NamedTuple):
 
 def advance(potential: Potential, first_potential: Potential, request: Request) -> Stretch:
     """Run one chain. The two potentials are equal; the first may be dearer to compile."""
-    metric = request.metric
+
+    def coloured(z: jax.Array) -> jax.Array:
+        return request.position + request.metric.colour(z[None])[0]
 
     def whiten(function: Potential) -> Potential:
-        return lambda z: function(request.position + metric.colour(z[None])[0])
+        return lambda z: function(coloured(z))
 
     start, evaluations = descend(
         whiten(first_potential), jnp.zeros_like(request.position), request.descent
@@ -86,7 +88,7 @@ def advance(potential: Potential, first_potential: Potential, request: Request) 
         )
         slot = i * request.keep // request.iterations
         out = out._replace(
-            draws=lax.dynamic_update_index_in_dim(out.draws, state.z, slot, 0),
+            draws=lax.dynamic_update_index_in_dim(out.draws, coloured(state.z), slot, 0),
             gradients=lax.dynamic_update_index_in_dim(out.gradients, state.z_grad, slot, 0),
             step=settled,
             accept=out.accept + accept,
@@ -99,8 +101,7 @@ def advance(potential: Potential, first_potential: Potential, request: Request) 
     empty = idle(request)._replace(evaluations=evaluations.astype(request.step.dtype))
     carry = (start, request.step, start_tuning(jnp.log(request.step)), empty)
     end, _, _, out = lax.fori_loop(0, request.iterations, iterate, carry)
-    draws = request.position + metric.colour(out.draws)
-    return out._replace(draws=draws, potential=end.potential_energy)
+    return out._replace(potential=end.potential_energy)
 
 
 def blank_request(dimension: int, num_globals: int) -> Request:

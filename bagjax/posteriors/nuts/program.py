@@ -103,13 +103,14 @@ class Program:
     def _call(self, function: Callable[..., Any], static: tuple, *arguments: Any) -> Any:
         arguments = (self.arrays, *arguments)
         key = function.__name__, static, self.density.fingerprint, self.lanes, self.lockstep
+
+        def lower() -> Any:
+            if function == self._advance and self.device.platform == "cpu" and not self.lockstep:
+                return runtime.lower_as_one_kernel(function, *arguments)
+            return jax.jit(partial(function, *static)).lower(*arguments)
+
         with runtime.precision(self.precision):
-            program = runtime.compiled(
-                (key, self.precision),
-                lambda: jax.jit(partial(function, *static)).lower(*arguments),
-                self.device,
-            )
-            return program(*arguments)
+            return runtime.compiled((key, self.precision), lower, self.device)(*arguments)
 
     def _padded(self, tree: Any, idle: bool = False) -> Any:
         """Fill the unused lanes with copies of the last chain, and cast to the precision."""
