@@ -4,6 +4,8 @@
 size of `ratio` times N, and `prior` its prior variance.
 """
 
+from collections.abc import Callable
+
 import numpy as np
 
 
@@ -25,3 +27,11 @@ def best_size(standard: np.ndarray, bagged: np.ndarray, prior: np.ndarray, n: in
         half = n / 2 + n * noise / (2 * spread)
         size = half - noise / prior + np.sqrt(half**2 - n * noise / prior)
         return np.where((learnt > 0) & (bagged > standard) & (size > 0), size, np.nan)
+
+
+def size_for_selection(largest_index: Callable[[], float], dimensions: int, n: int) -> str:
+    """Huggins and Miller's rule for M when choosing among models with so many dimensions in all.
+
+    `largest_index` gives the overall index of the largest model at M = N, if that is needed.
+    """
+    return "N^0.95" if dimensions > n**0.75 or largest_index() < 0.3 else "N^0.75"

@@ -29,6 +29,24 @@ class Marginals(NamedTuple):
     quantile_errors: Any
 
 
+class ModelWeights(NamedTuple):
+    log_by_replicate: Any  #: (replicate, model)
+    log_mean: Any
+    error: Any  #: Of the mean weight, from the spread between replicates.
+
+
+def model_weights(log_evidence: np.ndarray, log_prior: np.ndarray) -> ModelWeights:
+    """Normalise within each replicate, prior included, and then average the probabilities."""
+    return ModelWeights(*_run(_model_weights, log_evidence, log_prior))
+
+
+def log_sum(values: np.ndarray, axis: int) -> np.ndarray:
+    """On the host, and several times faster than SciPy's on small arrays."""
+    top = np.maximum(values.max(axis, keepdims=True).astype(float), -1e300)
+    with np.errstate(divide="ignore"):
+        return top.squeeze(axis) + np.log(np.exp(values - top).sum(axis))
+
+
 def marginals(sites: Sequence[np.ndarray], probabilities: Sequence[float]) -> Marginals:
     """Reduce arrays of draws shaped (replicate, draw, ...), a block of quantities at a time."""
     columns = [site.reshape(*site.shape[:2], -1) for site in sites]
@@ -84,6 +102,17 @@ def _marginals(draws: jax.Array, ordered: jax.Array, probabilities: jax.Array) -
         error(variances + offsets) / jnp.where(sd > 0, 2 * sd, 1),
         jnp.where(jnp.isnan(ordered[:, -1:]), jnp.nan, quantiles),
         (quantile(wanted + doubt) - quantile(wanted - doubt)) / 2,
+    )
+
+
+def _model_weights(log_evidence: jax.Array, log_prior: jax.Array) -> ModelWeights:
+    # Centring first keeps the prior from being rounded away beside a huge evidence.
+    centred = log_evidence - log_evidence.max(1, keepdims=True)
+    log_weights = jax.nn.log_softmax(centred + log_prior)
+    replicates = len(log_weights)
+    log_mean = jax.nn.logsumexp(log_weights, axis=0) - np.log(replicates)
+    return ModelWeights(
+        log_weights, log_mean, jnp.exp(log_weights).std(0, ddof=1) / replicates**0.5
     )
 
 

@@ -13,6 +13,8 @@ import pandas as pd
 from bagjax.checks import one_of, whole_number
 
 DEFAULT_NUM_BOOTSTRAPS = 100
+#: M for anything that chooses among models. At M = N their probabilities do not settle as N grows.
+SELECTION_SIZE = "N^0.95"
 MAX_BOOTSTRAP_SIZE = 2**31 - 1
 _DRAWS_AT_ONCE = 2**20
 _NUMBER = r"(\d+\.?\d*|\.\d+)"

@@ -10,6 +10,7 @@ from collections import OrderedDict
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import wraps
 from typing import Any
 
 import jax
@@ -32,7 +33,7 @@ _NEEDS_LIBRARIES = re.compile(
     rf"stablehlo\.(custom_call|sort|fft|convolution|dot_general.*: \({_MATRIX}, {_MATRIX}\))"
 )
 _ONE_KERNEL = "xla_cpu_small_call"
-_MOST_PROGRAMS = 32
+_MOST_PROGRAMS = 160
 _programs: OrderedDict[Hashable, _Entry] = OrderedDict()
 
 
@@ -105,6 +106,7 @@ def lower_as_one_kernel(function: Callable[..., Any], *arguments: Any) -> Any:
     """
     plain = jax.jit(function)
 
+    @wraps(function)
     def marked(*arguments: Any) -> Any:
         (first, *rest), structure = jax.tree.flatten(plain(*arguments))
         first = set_xla_metadata(first, inlineable="false", **{_ONE_KERNEL: "true"})
@@ -117,12 +119,12 @@ def lower_as_one_kernel(function: Callable[..., Any], *arguments: Any) -> Any:
     return plain.lower(*arguments)
 
 
-def compiled_by_content(function: Callable[..., Any], *arguments: Any) -> Any:
+def compiled_by_content(function: Callable[..., Any], *arguments: Any, quick: bool = False) -> Any:
     """A program for the host that is shared by all functions which lower to the same code."""
     device = host_cpu()
     with TRACING, jax.default_device(device):
         lowered = jax.jit(function, keep_unused=True).lower(*arguments)
-    return compiled(content_key(lowered), lambda: lowered, device)
+    return compiled(content_key(lowered), lambda: lowered, device, quick)
 
 
 def content_key(lowered: Any) -> str:

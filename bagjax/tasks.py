@@ -7,49 +7,66 @@ from typing import Any
 import pandas as pd
 
 from bagjax import store
-from bagjax.config import BagConfig, as_yaml
+from bagjax.config import AverageConfig, Sampled, as_yaml
 from bagjax.posteriors.model.inputs import named_arguments
 from bagjax.readers.functions import read_function
 from bagjax.readers.tables import Table, read_table
-from bagjax.results.bagged import BaggedFit
+from bagjax.verbs.average import average
 from bagjax.verbs.bag import bag
 
 _CONFIG_FILE = "config.yaml"
 _OUTPUTS = (store.RESULT_FILE, "summary.csv", "diagnostics.csv", "posteriors.png", _CONFIG_FILE)
 
 
-def run_task(config: BagConfig, out: Path, overwrite: bool) -> BaggedFit:
-    model_file, _, function = config.model.rpartition(":")
-    model = read_function(Path(model_file), function)
+def run_task(config: Any, out: Path, overwrite: bool) -> Any:
+    references = config.models if isinstance(config, AverageConfig) else {"": config.model}
+    files = {name: each.rpartition(":") for name, each in references.items()}
     table = read_table(Path(config.data))
-    data = _model_data(config, model, table)
-    groups = {"clusters": config.clusters, "strata": config.strata}
-    labels: dict[str, Any] = {
-        keyword: table.labels(name) for keyword, name in groups.items() if name is not None
+    models = {
+        name: read_function(Path(file), function) for name, (file, _, function) in files.items()
     }
+    groups = {"clusters": config.clusters, "strata": config.strata}
+    keywords = config.keywords | {
+        k: table.labels(name) for k, name in groups.items() if name is not None
+    }
+    sources = [
+        ("data", config.data),
+        *dict.fromkeys(("model", file) for file, _, _ in files.values()),
+    ]
     record = as_yaml(config) + "".join(
         f"# SHA-256 of the {role}: {hashlib.sha256(Path(file).read_bytes()).hexdigest()}\n"
-        for role, file in (("data", config.data), ("model", model_file))
+        for role, file in sources
     )
+    data: dict[str, Any] = {}
+    for model in models.values():
+        data |= _model_data(config, model, table)
     _claim(out, record, overwrite)
 
-    fit = bag(model, data, **(config.keywords | labels))
+    fit: Any
+    if isinstance(config, AverageConfig):
+        fit = average(models, data, **keywords)
+    else:
+        fit = bag(models[""], data, **keywords)
     # The result goes first: all else can be made again from it.
     fit.save(out)
     with store.replacing(out / _CONFIG_FILE) as draft:
         draft.write_bytes(record.encode())
-    indices = fit.criticism().table[["mismatch", "mcse"]].rename(columns={"mcse": "mcse_mismatch"})
-    summary = (
-        fit.compare(level=config.level).join(indices).assign(failed_replicates=len(fit.failed))
-    )
-    _write_csv(summary, out / "summary.csv")
+    if isinstance(config, AverageConfig):
+        summary, figure = fit.summary(config.level), fit.plot()
+    else:
+        indices = (
+            fit.criticism().table[["mismatch", "mcse"]].rename(columns={"mcse": "mcse_mismatch"})
+        )
+        summary = fit.compare(level=config.level).join(indices)
+        figure = fit.plot(level=config.level)
+    _write_csv(summary.assign(failed_replicates=len(fit.failed)), out / "summary.csv")
     _write_csv(fit.diagnostics, out / "diagnostics.csv")
     with store.replacing(out / "posteriors.png") as draft:
-        _plot(fit, config.level, draft)
+        _save(figure, draft)
     return fit
 
 
-def _model_data(config: BagConfig, model: Any, table: Table) -> dict[str, Any]:
+def _model_data(config: Sampled, model: Any, table: Table) -> dict[str, Any]:
     """Each argument of the model: a constant, the columns given for it, or its namesake column."""
     wanted = named_arguments(model)
     sources: dict[str, Any] = {name: name for name in table.names} if wanted is None else {}
@@ -84,9 +101,8 @@ def _write_csv(table: pd.DataFrame, path: Path) -> None:
         table.rename(index=as_text).to_csv(draft)
 
 
-def _plot(fit: BaggedFit, level: float, path: Path) -> None:
+def _save(figure: Any, path: Path) -> None:
     import matplotlib.pyplot as plt
 
-    figure = fit.plot(level=level)
     figure.savefig(path, dpi=130)
     plt.close(figure)

@@ -1,7 +1,10 @@
 import os
+import shutil
+import subprocess
 from pathlib import Path
 
 import matplotlib
+import numpy as np
 import pytest
 
 matplotlib.use("Agg")
@@ -9,12 +12,21 @@ matplotlib.use("Agg")
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 
 
+def skip_outside_ci(reason):
+    if os.environ.get("CI"):
+        pytest.fail(f"CI allows no skips: {reason}")
+    pytest.skip(reason)
+
+
+def need_program(name, what):
+    if not shutil.which(name):
+        skip_outside_ci(f"install {what}")
+
+
 @pytest.fixture(scope="session")
 def data_folder():
     if "BAGJAX_DATA" not in os.environ:
-        if os.environ.get("CI"):
-            pytest.fail("CI must set BAGJAX_DATA")
-        pytest.skip("set BAGJAX_DATA to the folder of public data sets")
+        skip_outside_ci("set BAGJAX_DATA to the folder of public data sets")
     return Path(os.environ["BAGJAX_DATA"])
 
 
@@ -39,3 +51,19 @@ def compilations(monkeypatch):
 
     monkeypatch.setattr(compiler, "compile_or_get_cached", counting)
     return names
+
+
+@pytest.fixture(scope="session")
+def rscript():
+    """Runs R code that ends by printing numbers, and returns them."""
+    need_program("Rscript", "R, with the packages that .ci/run lists")
+
+    def run(code, *arguments):
+        command = ["Rscript", "-e", code, *map(str, arguments)]
+        done = subprocess.run(command, capture_output=True, text=True)
+        if "there is no package called" in done.stderr:
+            skip_outside_ci(done.stderr)
+        assert done.returncode == 0, done.stderr
+        return np.array(done.stdout.splitlines()[-1].split(), float)
+
+    return run

@@ -7,12 +7,13 @@ import numpy as np
 import numpyro
 import numpyro.distributions as dist
 from numpyro.infer import MCMC, NUTS
-from scipy import stats
+from scipy import special, stats
 
 import bagjax
 from bagjax.diagnose import mixing
 
 bag = partial(bagjax.bag, progress=False)
+average = partial(bagjax.average, progress=False)
 
 
 def regression(X, y):
@@ -40,6 +41,18 @@ def exact_regression(X, y, counts):
         means.append([*beta, noise.mean()])
         variances.append([*noise.mean() * np.diag(np.linalg.inv(precision)), noise.var()])
     return np.array(means), np.array(variances)
+
+
+def regression_evidence(X, y, counts, a=2, b=1, precision=1):
+    """Each replicate's exact log evidence, by one solve."""
+    found = []
+    for w in counts:
+        A, moment, half = X.T * w @ X + precision * np.eye(X.shape[1]), X.T * w @ y, w.sum() / 2
+        residual = w @ y**2 - moment @ np.linalg.solve(A, moment)
+        volume = X.shape[1] * np.log(precision) - np.linalg.slogdet(A)[1]
+        noise = a * np.log(b) - (a + half) * np.log(b + residual / 2) - half * np.log(2 * np.pi)
+        found.append(volume / 2 + noise + special.gammaln(a + half) - special.gammaln(a))
+    return np.array(found)
 
 
 def flat(draws, names=None):

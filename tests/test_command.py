@@ -45,6 +45,15 @@ def test_the_quickstart_shows_a_standard_interval_that_is_too_narrow(config):
     pd.testing.assert_frame_equal(pd.read_csv(out / "out/summary.csv", index_col=0), summary)
 
 
+def test_the_average_example(config):
+    result = run(config.with_name("average.yaml"), "--set", "evidence=laplace")
+    assert result.exit_code == 0, result.output
+    weights = pd.read_csv(config.parent / "out/summary.csv", index_col=0)["weight"]
+    assert weights.idxmax() == "geometric"  # Which is what the data were simulated from.
+    assert weights["poisson"] < 1e-9
+    np.testing.assert_allclose(bagjax.load(config.parent / "out").weights, weights)
+
+
 def test_clusters_from_a_column_of_text(config):
     path = config.parent / "quickstart" / "visits.csv"
     pd.read_csv(path).assign(ward=list("ABCDEF") * 50).to_csv(path, index=False)

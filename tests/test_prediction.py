@@ -7,7 +7,7 @@ from numpyro import deterministic, handlers, plate, sample
 from scipy import special, stats
 
 import bagjax
-from bagjax.posteriors.model import predictive
+from bagjax.results import ensemble
 from tests.support import bag, flat, regression, regression_data
 
 NEW = regression_data(seed=9, rows=150)
@@ -31,7 +31,7 @@ def exact_predictive(counts):
 @pytest.mark.parametrize("which", ["bagged", "standard"])
 def test_predictions_match_the_closed_form(regression_fit, which, small_blocks, monkeypatch):
     if small_blocks:
-        monkeypatch.setattr(predictive, "_VALUES_AT_ONCE", 2**16)
+        monkeypatch.setattr(ensemble, "VALUES_AT_ONCE", 2**16)
     fit = regression_fit if which == "bagged" else regression_fit.standard
     exact = exact_predictive(regression_fit.counts if which == "bagged" else np.ones((1, 120)))
     count = fit.draws["sigma"].size

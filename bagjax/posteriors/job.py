@@ -10,12 +10,14 @@ import numpy as np
 
 from bagjax.checks import listing, names_among
 from bagjax.execute import Solutions
+from bagjax.posteriors.evidence import bridge
+from bagjax.posteriors.evidence.laplace import StandardModes, fit_modes
 from bagjax.posteriors.model.analysis import Survey, find_weighting
 from bagjax.posteriors.model.binding import Arrays
 from bagjax.posteriors.model.copies import Copies, densities
 from bagjax.posteriors.model.effects import Family, find_families, own_latents
 from bagjax.posteriors.model.inputs import Inputs
-from bagjax.posteriors.model.predictive import NewData
+from bagjax.posteriors.model.new_data import NewData
 from bagjax.posteriors.model.weighting import Method, Weighting
 from bagjax.posteriors.nuts.fits import StandardRun, fit_standard
 from bagjax.posteriors.nuts.placement import Programs
@@ -34,7 +36,7 @@ class Job:
     families: list[Family]
     kept: tuple[str, ...]  #: The sites whose draws the standard posterior keeps.
     settings: Settings
-    _standard: StandardRun | None = field(default=None, init=False)
+    _standard: StandardRun | StandardModes | None = field(default=None, init=False)
 
     @classmethod
     def of(
@@ -69,6 +71,22 @@ class Job:
         assert self._standard is not None, "solve() fits the standard posterior"
         return self._standard.solutions
 
+    @property
+    def dimension(self) -> int:
+        return sum(site.size for site in self.weighting.binding.sites.latent.values())
+
+    @property
+    def samples(self) -> bool:
+        """Whether its draws come from NUTS, and not from a normal at the mode."""
+        return self.dimension > 0 and self.settings.evidence != "laplace"
+
+    def compile(self, resampler: Resampler) -> None:
+        """Compile the sampler for the standard fit, which `solve` would otherwise wait for."""
+        if self.samples:
+            whole = densities(self.weighting, self.units, self.families, resampler)[0]
+            programs = Programs(self.settings, resampler.num_bootstraps)
+            programs.compile(whole, self.settings.num_chains, np.ones(self.units.count, np.int32))
+
     def check(self, resampler: Resampler) -> None:
         """Refuse now a resampler that `solve` would refuse."""
         densities(self.weighting, self.units, self.families, resampler)
@@ -77,16 +95,20 @@ class Job:
         """Some replicates. The first call fits the standard posterior too."""
         whole, density = densities(self.weighting, self.units, self.families, resampler)
         bagged = tuple(name for name in self.kept if name not in density.moving)
-        if not bagged:
+        if not (bagged or self.settings.evidence):
             raise ValueError(
                 f"Every latent site ({listing(self.kept)}) belongs to single units, which differ "
                 "between bootstrap data sets. Bagging needs a parameter that the units share."
             )
         programs = Programs(self.settings, len(indices))
         if self._standard is None:
-            with programs.compiling_ahead(density, resampler.counts(0), shared=whole is density):
-                label = "standard" if progress else None
-                self._standard = fit_standard(programs, whole, self.kept, resampler.seed, label)
+            arguments = programs, whole, self.kept, resampler.seed, "standard" if progress else None
+            if self.samples:
+                evidence = bridge.estimate if self.settings.evidence else None
+                with programs.compiling_ahead(density, resampler.counts(0), whole is density):
+                    self._standard = fit_standard(*arguments, evidence)
+            else:
+                self._standard = fit_modes(*arguments)
         posterior = self._standard.replicates(programs, density, bagged)
         solved = posterior.run(resampler.counts, indices, "replicates" if progress else None)
         return solved | {"draws": {name: solved["draws"][name] for name in bagged}}
@@ -131,6 +153,8 @@ class Job:
         if used < rows.count:
             what += f", leaving out {rows.count - used} masked rows"
         notes = [f"Resampled {what}."]
+        if self.dimension and not self.samples:
+            notes.append("Draws are from Laplace's normal approximation to each posterior.")
         if resampler.strata is not None and (
             lone := int((np.bincount(resampler.strata) == 1).sum())
         ):

@@ -5,7 +5,6 @@ import os
 import warnings
 from collections.abc import Callable
 from dataclasses import asdict, dataclass, field, replace
-from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar
 
@@ -14,13 +13,15 @@ import pandas as pd
 
 from bagjax import store
 from bagjax.checks import ConvergenceWarning, probability, whole_number
+from bagjax.execute import Solutions
 from bagjax.posteriors.job import Job
-from bagjax.posteriors.model.predictive import prior_variances
+from bagjax.posteriors.model.forward import prior_variances
 from bagjax.resample import Resampler
 from bagjax.results import health, switching, tables
 from bagjax.results.criticism import Criticism, criticise
 from bagjax.results.posterior import Posterior, derived
 from bagjax.results.recipe import Recipe
+from bagjax.results.resampled import Resampled
 from bagjax.results.standard import StandardFit
 from bagjax.results.tables import Covariance, Draws, Names
 
@@ -35,7 +36,7 @@ _FEWEST_FOR_ERRORS = 20
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class BaggedFit(Posterior):
+class BaggedFit(Posterior, Resampled):
     """The equal mixture of the posteriors of B bootstrap data sets."""
 
     KIND: ClassVar[str] = "bag"
@@ -50,6 +51,10 @@ class BaggedFit(Posterior):
     @classmethod
     def run(cls, job: Job, resampler: Resampler, recipe: Recipe, progress: bool) -> "BaggedFit":
         solved = job.solve(resampler, range(resampler.num_bootstraps), progress)
+        return cls.of(job, solved, resampler, recipe)
+
+    @classmethod
+    def of(cls, job: Job, solved: Solutions, resampler: Resampler, recipe: Recipe) -> "BaggedFit":
         standard = StandardFit(
             {name: job.standard["draws"][name] for name in job.kept},
             health.diagnostics(job.standard, "chain"),
@@ -58,19 +63,6 @@ class BaggedFit(Posterior):
         diagnostics = health.diagnostics(solved, "replicate")
         notes = job.notes(resampler, solved["draws"])
         return cls(solved["draws"], diagnostics, standard, resampler, recipe, notes, job=job)
-
-    @cached_property
-    def counts(self) -> np.ndarray:
-        """How often each unit was drawn, shaped (replicate, unit). Made on first use."""
-        return self.resampler.table()
-
-    @property
-    def num_bootstraps(self) -> int:
-        return self.resampler.num_bootstraps
-
-    @property
-    def bootstrap_size(self) -> int:
-        return self.resampler.size
 
     @property
     def clusters(self) -> list[Any] | None:
@@ -213,7 +205,10 @@ class BaggedFit(Posterior):
 
     def save(self, path: str | os.PathLike[str]) -> Path:
         """Write one file that `bagjax.load` opens. An old file is replaced only by a whole one."""
-        content = {
+        return store.write(path, self.KIND, self.to_stored())
+
+    def to_stored(self) -> dict[str, Any]:
+        return {
             "draws": self.draws,
             "diagnostics": health.to_stored(self.diagnostics),
             "standard_draws": self.standard.draws,
@@ -223,7 +218,6 @@ class BaggedFit(Posterior):
             "notes": self.notes,
             "prior_variances": self._priors,
         }
-        return store.write(path, self.KIND, content)
 
     @classmethod
     def from_stored(cls, content: dict[str, Any]) -> "BaggedFit":
@@ -240,7 +234,9 @@ class BaggedFit(Posterior):
 
     def with_model(self, model: Callable[..., Any], data: Any) -> "BaggedFit":
         """This result, rejoined with the model and data that it was fitted to."""
-        job = self.recipe.job(model, data)
+        return self.with_job(self.recipe.job(self.recipe.survey(model, data)))
+
+    def with_job(self, job: Job) -> "BaggedFit":
         return replace(self, standard=replace(self.standard, job=job), job=job)
 
     def __repr__(self) -> str:
@@ -252,8 +248,7 @@ class BaggedFit(Posterior):
         # Chains that went wrong would be read as a model that is wrong.
         judges = judged and self._one_size and not (troubles[0] or troubles[2])
         lines = [
-            f"Bagged posterior: {self.num_bootstraps} bootstrap data sets of size "
-            f"{'' if self._one_size else 'up to '}{self.bootstrap_size}, with 90% intervals.",
+            f"Bagged posterior: {self._sizes}, with 90% intervals.",
             table.to_string(float_format="{:.4g}".format),
             f"... and {hidden} more in summary()." if hidden else None,
             self._criticism(judged, False).verdict if judges else None,
@@ -264,11 +259,6 @@ class BaggedFit(Posterior):
 
     def __getstate__(self) -> dict[str, Any]:
         return super().__getstate__() | {"_functions": {}}
-
-    @property
-    def _one_size(self) -> bool:
-        given = self.resampler.given
-        return given is None or not np.ptp(given.sum(1))
 
     def _table(self, draws: Draws, level: float) -> pd.DataFrame:
         return tables.summary(draws, level)
@@ -301,7 +291,7 @@ class BaggedFit(Posterior):
 
     def _prior_variances(self, draws: Draws) -> np.ndarray:
         if not draws.keys() <= self._priors.keys():
-            job = self._job("The finite-sample index")
+            job = self.job_for("The finite-sample index")
             names = tuple(name for name in self.draws if name in job.kept)
             self._priors.update(prior_variances(job.weighting, names, self._derivations()))
         return np.concatenate([np.ravel(self._priors[name]) for name in draws])
@@ -321,7 +311,7 @@ class BaggedFit(Posterior):
             raise ValueError(
                 "This result has your own counts. Call bag again with more rows of them."
             )
-        job, functions = self._job("Adding replicates"), self._derivations()
+        job, functions = self.job_for("Adding replicates"), self._derivations()
         self.recipe.check(job)
         have = self.num_bootstraps
         resampler = replace(self.resampler, num_bootstraps=have + count)

@@ -9,6 +9,8 @@ import pandas as pd
 from bagjax.checks import ConvergenceWarning, listing
 
 OK = "ok"
+#: In nats. An error of this size moves a weight by at most 0.08.
+MOST_EVIDENCE_ERROR = 0.3
 _REPARAMETERISE = "non-centre hierarchical effects, or tighten the priors on their scales"
 _REMEDIES = {
     "not finite": "look for overflow, or a logarithm or root of a negative number, in the model",
@@ -17,6 +19,10 @@ _REMEDIES = {
     "tree depth": f"give every parameter a proper prior; {_REPARAMETERISE}",
     "r_hat": "the chain drifts or jumps between modes: check that the model is identified",
     "low ess": f"raise num_draws and num_standard_draws; or {_REPARAMETERISE}",
+    "no mode": "the posterior has no peak that a normal fits; use evidence='bridge'",
+    "evidence": "the posterior is too far from normal for its log evidence to be known within "
+    f"{MOST_EVIDENCE_ERROR}; use evidence='bridge' with a larger target_ess, or integrate out "
+    "or non-centre group effects",
     "chains disagree": "there may be several modes: identify the model, for example by ordering "
     "a mixture's components",
 }
@@ -39,8 +45,13 @@ def diagnostics(solutions: dict[str, Any], unit: str) -> pd.DataFrame:
         ", ".join(name for name, found in zip(faults, row, strict=True) if found) or OK
         for row in zip(*faults.values(), strict=True)
     ]
-    table = {"status": status} | {name: solutions["statistics"][name] for name in _COLUMNS}
+    statistics = solutions["statistics"]
+    table = {"status": status} | {name: statistics[name] for name in _COLUMNS if name in statistics}
     return pd.DataFrame(table).rename_axis(unit)
+
+
+def with_fault(status: pd.Series, fault: str, found: np.ndarray) -> pd.Series:
+    return status.mask(found, (status + f", {fault}").str.removeprefix(f"{OK}, "))
 
 
 def failed(table: pd.DataFrame) -> np.ndarray:
@@ -71,5 +82,5 @@ def announce(*accounts: str | None) -> None:
 
 def to_stored(table: pd.DataFrame) -> dict[str, Any]:
     return {"status": table["status"].tolist()} | {
-        name: table[name].to_numpy() for name in _COLUMNS
+        name: table[name].to_numpy() for name in _COLUMNS if name in table
     }

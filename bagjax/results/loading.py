@@ -1,21 +1,20 @@
 """Open a saved result of any kind."""
 
 import os
-from collections.abc import Callable
 from typing import Any
 
 from bagjax import store
+from bagjax.results.averaged import BaggedAverage
 from bagjax.results.bagged import BaggedFit
 
-_KINDS = {BaggedFit.KIND: BaggedFit}
+_KINDS: dict[str, Any] = {kind.KIND: kind for kind in (BaggedFit, BaggedAverage)}
 
 
-def load(
-    path: str | os.PathLike[str], model: Callable[..., Any] | None = None, data: Any = None
-) -> BaggedFit:
+def load(path: str | os.PathLike[str], model: Any = None, data: Any = None) -> Any:
     """Open a file written by `save`, or a folder written by `bagjax run`. No code in it is run.
 
-    To predict or to add replicates, also give the `model` and `data` that it was fitted to.
+    To predict or to add replicates, also give the `model` and `data` that it was fitted to. For
+    an average, `model` is the dictionary of models.
     """
     if (model is None) != (data is None):
         raise ValueError("Give load both the model and the data that it was fitted to, or neither.")

@@ -14,7 +14,7 @@ from bagjax.results import tables
 from bagjax.results.tables import Draws
 
 _MOST_PANELS, _MOST_INDICES = 24, 30
-_BINS = 400
+_BINS, _MOST_DOTS = 400, 500
 #: Told apart by readers with any common colour blindness.
 _STANDARD, _BAGGED = "#e08214", "#2166ac"
 
@@ -74,6 +74,32 @@ def mismatch_indices(table: pd.DataFrame, finite_sample: bool, alarming: float) 
         title += "\nhollow: left out of the verdict"
     panel.set_title(title)
     panel.spines[["right", "top"]].set_visible(False)
+    return figure
+
+
+def probabilities(
+    table: pd.DataFrame, column: str, by_replicate: pd.DataFrame, title: str
+) -> Figure:
+    """Standard and bagged probabilities of named things, over a dot for each replicate's."""
+    interest = np.maximum(table[column], table[f"standard_{column}"])
+    kept = interest.nlargest(_MOST_INDICES).index
+    shown = table.loc[kept].sort_values(column, ascending=False, kind="stable")
+    figure, panel = plt.subplots(figsize=(7, 1.7 + 0.36 * len(shown)), layout="constrained")
+    rows, dots = np.arange(len(shown)), by_replicate[shown.index].to_numpy()[:_MOST_DOTS]
+    heights = rows + np.random.default_rng(0).uniform(-0.28, 0.28, dots.shape)
+    panel.scatter(dots, heights, s=7, color="grey", alpha=0.35, linewidth=0, label="a replicate")
+    panel.plot(
+        shown[f"standard_{column}"], rows, "D", color=_STANDARD, markersize=8, label="standard"
+    )
+    label = "bagged, ± 2 Monte Carlo errors"
+    panel.errorbar(shown[column], rows, xerr=2 * shown["mcse"], fmt="o", color=_BAGGED, label=label)
+    panel.set_yticks(rows, map(str, shown.index), parse_math=False)
+    panel.set(xlim=(-0.03, 1.03), ylim=(len(shown) - 0.5, -0.5), xlabel="posterior probability")
+    if len(shown) < len(table):
+        title += f"\nthe {len(shown)} largest of {len(table)}"
+    panel.set_title(title)
+    panel.spines[["right", "top"]].set_visible(False)
+    figure.legend(loc="outside lower center", ncols=3, frameon=False)
     return figure
 
 

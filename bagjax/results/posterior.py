@@ -8,55 +8,22 @@ import numpy as np
 import pandas as pd
 
 from bagjax.posteriors.job import Job
-from bagjax.posteriors.model.predictive import transform
-from bagjax.results import health, prediction
-from bagjax.results.prediction import Prediction
-from bagjax.results.tables import Draws, Names
+from bagjax.posteriors.model.forward import transform
+from bagjax.results.prediction import Predicting
+from bagjax.results.tables import Draws
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Posterior:
+class Posterior(Predicting):
     draws: Draws  #: By site, shaped (replicate or chain, draw, ...).
     diagnostics: pd.DataFrame  #: A row for each replicate or chain.
     #: The model and its data. They are not saved, and come back only if `load` is given them.
     job: Job | None = field(default=None, kw_only=True)
 
-    @property
-    def problems(self) -> str | None:
-        """An account of what failed its checks, with remedies; None if nothing did."""
-        raise NotImplementedError
+    def _members(self, purpose: str) -> tuple[list[Job], list[Draws], np.ndarray]:
+        return [self.job_for(purpose)], [self.draws], np.zeros((len(self.diagnostics), 1))
 
-    def predict(
-        self,
-        data: Any,
-        sites: Names = None,
-        level: float = 0.9,
-        num_draws: int | None = None,
-        seed: int = 0,
-    ) -> Prediction:
-        """The posterior predictive distribution on new rows.
-
-        Args:
-            data: The new rows' entries, as for `bag`. The response and constants may be left out.
-            sites: Observed or deterministic sites; by default the observed ones.
-            level: The intervals' probability.
-            num_draws: How many draws of each replicate or chain to use; by default all.
-            seed: Fixes the simulated values.
-        """
-        health.announce(self.problems)
-        job = self._job("predict")
-        return prediction.predict(job, self.draws, self._table, data, sites, level, num_draws, seed)
-
-    def log_predictive_density(self, data: Any, seed: int = 0) -> pd.Series:
-        """The log density of each new row, response included, averaged over the posterior."""
-        health.announce(self.problems)
-        job = self._job("log_predictive_density")
-        return prediction.log_predictive_density(job, self.draws, data, seed)
-
-    def _table(self, draws: Draws, level: float) -> pd.DataFrame:
-        raise NotImplementedError
-
-    def _job(self, purpose: str) -> Job:
+    def job_for(self, purpose: str) -> Job:
         if self.job is None:
             raise ValueError(
                 f"{purpose} needs the model and its data, which a saved result does not hold. "

@@ -1,17 +1,21 @@
 """Predictions on new data, from the draws of a standard or a bagged posterior."""
 
+import math
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
-from bagjax.checks import listing, probability, whole_number
+from bagjax.checks import listing, names_among, probability
 from bagjax.posteriors.job import Job
-from bagjax.posteriors.model.predictive import refuse_if_too_many
-from bagjax.results import tables
+from bagjax.posteriors.model import predictive
+from bagjax.posteriors.model.new_data import NewData
+from bagjax.posteriors.model.predictive import Predictor
+from bagjax.results import health, tables
+from bagjax.results.ensemble import Ensemble, pick, refuse_if_too_many
 from bagjax.results.tables import Draws, Names
 
 
@@ -69,48 +73,171 @@ class Prediction:
         return text
 
 
-def predict(
-    job: Job,
-    draws: Draws,
-    summarise: Callable[[Draws, float], pd.DataFrame],
-    data: Any,
-    sites: Names,
-    level: float,
-    num_draws: int | None,
-    seed: int,
-) -> Prediction:
-    new = job.new_data(data)
-    names = new.outputs(sites)
-    seed = whole_number("seed", seed, least=0)
-    shape, pooled = _pooled(job, draws, num_draws)
+@dataclass(frozen=True, eq=False, repr=False)
+class Classification:
+    """Class probabilities: tables with a row for each new row, and a column for each class."""
 
-    def blocks() -> Iterator[tuple[int, Draws]]:
-        for start, block in new.simulate(pooled, names, seed):
-            yield (
-                start,
-                {name: block[name].reshape(*shape, *block[name].shape[1:]) for name in names},
+    probabilities: pd.DataFrame
+    mcse: pd.DataFrame
+    #: The central interval of each probability, over parameters and models.
+    lower: pd.DataFrame
+    upper: pd.DataFrame
+
+    @property
+    def classes(self) -> pd.Series:
+        """The most probable class of each row, which is the best choice under 0-1 loss."""
+        return self.probabilities.idxmax(axis=1).rename("class")
+
+    def __repr__(self) -> str:
+        table = self.probabilities.add_prefix("P(").add_suffix(")").assign(best=self.classes)
+        return f"Class probabilities.\n{table!r}"
+
+
+class Predicting:
+    """Prediction, for a result that can say which models it mixes, and with what weights."""
+
+    @property
+    def problems(self) -> str | None:
+        """An account of what failed its checks, with remedies; None if nothing did."""
+        raise NotImplementedError
+
+    def predict(
+        self,
+        data: Any,
+        sites: Names = None,
+        level: float = 0.9,
+        num_draws: int | None = None,
+        seed: int = 0,
+        *,
+        parameters: str = "posterior",
+    ) -> Prediction:
+        """The predictive distribution on new rows.
+
+        Args:
+            data: The new rows' entries. The response and constants may be left out.
+            sites: Observed or deterministic sites; by default the responses.
+            level: The intervals' probability.
+            num_draws: How many draws of each replicate or chain to use; by default all.
+            seed: Fixes the simulated values.
+            parameters: "prior" draws each model's parameters from its prior instead.
+        """
+        health.announce(self.problems)
+        ensemble, new = self._on(data, "predict", num_draws, seed, parameters)
+        predictors = _alike([predictive.simulator(each, each.outputs(sites)) for each in new])
+        names = predictors[0].names
+
+        def blocks() -> Iterator[tuple[int, Draws]]:
+            start = 0
+            for values in ensemble.simulated(predictors):
+                yield start, dict(zip(names, values, strict=True))
+                start += values[0].shape[2] if values[0].ndim > 2 else 0
+
+        size = math.prod(ensemble.shape) * new[0].binding.sites.num_values(names)
+        fresh = tuple(sorted(frozenset().union(*(each.fresh for each in new))))
+        return Prediction(blocks, self._table, size, probability("level", level), fresh)
+
+    def classify(
+        self,
+        data: Any,
+        response: str | None = None,
+        level: float = 0.9,
+        num_draws: int | None = None,
+        seed: int = 0,
+        *,
+        parameters: str = "posterior",
+    ) -> Classification:
+        """The probability of each class for new rows, and the most probable class.
+
+        `response` names the data entry that holds the class, where that is ambiguous. The other
+        arguments are those of `predict`.
+        """
+        health.announce(self.problems)
+        probability("level", level)
+        ensemble, new = self._on(data, "classify", num_draws, seed, parameters)
+        entries, choices = zip(*(each.classes(response) for each in new), strict=True)
+        classes = np.unique(np.concatenate(choices))
+        predictors = [
+            predictive.classifier(*pair, classes) for pair in zip(new, entries, strict=True)
+        ]
+        parts = []
+        length = ensemble.block_length(predictors, len(classes))
+        for (values,), weights in ensemble.weighted(predictors, length):
+            drawn = pick(values, ensemble.resampled(weights), 0)
+            table = self._table({predictive.PROBABILITY: drawn}, level)
+            exact = np.einsum("rcn,rcnk->nk", weights, values) / len(weights)
+            parts.append(table.assign(mean=exact.ravel()))
+        whole, index = pd.concat(parts), _index(data, new[0].num_rows)
+        return Classification(
+            *(
+                pd.DataFrame(whole[column].to_numpy().reshape(-1, len(classes)), index, classes)
+                for column in ("mean", "mcse_mean", "lower", "upper")
             )
+        )
 
-    size = shape[0] * shape[1] * new.num_rows * len(names)
-    return Prediction(
-        blocks, summarise, size, probability("level", level), tuple(sorted(new.fresh))
-    )
+    def log_predictive_density(
+        self,
+        data: Any,
+        seed: int = 0,
+        *,
+        sites: Names = None,
+        num_draws: int | None = None,
+        parameters: str = "posterior",
+    ) -> pd.Series:
+        """The log density of each new row, response included.
+
+        With `sites`, it is the density of those observed sites given the row's others.
+        """
+        health.announce(self.problems)
+        ensemble, new = self._on(data, "log_predictive_density", num_draws, seed, parameters)
+        given = []
+        if sites is not None:
+            wanted = (names_among("sites", sites, each.weighting.rows.sites) for each in new)
+            given = _alike(list(map(predictive.simulator, new, wanted)))
+        joint = [predictive.density(each) for each in new]
+        values = ensemble.log_density(joint, [each for each in given if each.is_weighted])
+        return pd.Series(values, _index(data, len(values)), name="log_predictive_density")
+
+    def _on(
+        self, data: Any, purpose: str, num_draws: int | None, seed: int, parameters: str
+    ) -> tuple[Ensemble, list[NewData]]:
+        jobs, draws, log_weights = self._members(purpose)
+        ensemble = Ensemble.of(draws, log_weights, num_draws, seed, parameters).of_latents(jobs)
+        return ensemble, self._new_data(jobs, data)
+
+    def _new_data(self, jobs: list[Job], data: Any) -> list[NewData]:
+        return [job.new_data(data) for job in jobs]
+
+    def _members(self, purpose: str) -> tuple[list[Job], list[Draws], np.ndarray]:
+        """The models, their draws, and their log weights shaped (replicate or chain, model)."""
+        raise NotImplementedError
+
+    def _table(self, draws: Draws, level: float) -> pd.DataFrame:
+        raise NotImplementedError
 
 
-def log_predictive_density(job: Job, draws: Draws, data: Any, seed: int) -> pd.Series:
-    seed = whole_number("seed", seed, least=0)
-    values = job.new_data(data).log_density(_pooled(job, draws, None)[1], seed)
-    index = data.index if isinstance(data, pd.DataFrame) and len(data) == len(values) else None
-    return pd.Series(values, index, name="log_predictive_density")
+def _alike(predictors: list[Predictor]) -> list[Predictor]:
+    """Models may name a response differently, but must predict the same things."""
+
+    def described(each: Predictor) -> list[tuple[int, ...]]:
+        return [each.new.binding.sites.shape(name) for name in each.names]
+
+    first = predictors[0]
+    for number, other in enumerate(predictors):
+        if sorted(other.names) == sorted(first.names):
+            predictors[number] = other = replace(other, names=first.names, reports=first.names)
+        renamed = other.names != first.names and len(first.names) > 1
+        if (
+            renamed
+            or described(other) != described(first)
+            or other.is_weighted != first.is_weighted
+        ):
+            raise ValueError(
+                f"One model predicts site {listing(first.names)} and another "
+                f"{listing(other.names)}, and those do not match. Give the models' observed sites "
+                "the same names and shapes."
+            )
+    return predictors
 
 
-def _pooled(job: Job, draws: Draws, num_draws: int | None) -> tuple[tuple[int, int], Draws]:
-    """The fitted latent sites along one axis, and the two axes that it stands for."""
-    runs, length = next(iter(draws.values())).shape[:2]
-    kept = length if num_draws is None else min(whole_number("num_draws", num_draws, 1), length)
-    which = np.arange(kept) * length // kept
-    fitted = job.weighting.binding.sites.latent.keys() - job.own_latents
-    pooled = {
-        k: v[:, which].reshape(runs * kept, *v.shape[2:]) for k, v in draws.items() if k in fitted
-    }
-    return (runs, kept), pooled
+def _index(data: Any, rows: int) -> pd.Index | None:
+    return data.index if isinstance(data, pd.DataFrame) and len(data) == rows else None

@@ -57,7 +57,10 @@ class Recipe:
             job.signature(job.weighting.point),
         )
 
-    def job(self, model: Callable[..., Any], data: Any) -> Job:
+    def survey(self, model: Callable[..., Any], data: Any) -> Survey:
+        return Survey.of(model, data, Choice(**self.choice), self.label_entries)
+
+    def job(self, survey: Survey) -> Job:
         def units(unmasked: np.ndarray) -> Units:
             if self.unit_of_row is None:
                 return Units.rows(unmasked)
@@ -65,7 +68,6 @@ class Recipe:
                 raise _changed()
             return Units(len(self.unit_labels or ()), self.unit_of_row, self.unit_labels)
 
-        survey = Survey.of(model, data, Choice(**self.choice), self.label_entries)
         job = Job.of(survey, units, self.ordered, tuple(self.kept), Settings(**self.settings))
         self.check(job)
         return job
@@ -82,5 +84,5 @@ class Recipe:
 def _changed() -> ValueError:
     return ValueError(
         "The model or its data are not the ones that this result was fitted to. Give it those, "
-        "with the rows in the same order; or fit again with bagjax.bag."
+        "with the rows in the same order; or fit again."
     )

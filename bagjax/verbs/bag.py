@@ -10,6 +10,7 @@ from bagjax.checks import probability, whole_number
 from bagjax.posteriors.job import Job, kept_sites
 from bagjax.posteriors.model.analysis import Survey
 from bagjax.posteriors.model.rows import Choice
+from bagjax.posteriors.model.sites import Unsupported
 from bagjax.posteriors.nuts.settings import Settings
 from bagjax.resample import DEFAULT_NUM_BOOTSTRAPS, Resampler, Resampling
 from bagjax.results import health
@@ -93,6 +94,8 @@ def bag(
     choice, ordered = Choice(plate, sites, prior_sites), block_length is not None
     label_entries = [name for name in (clusters, strata) if isinstance(name, str)]
     survey = Survey.of(model, data, choice, label_entries)
+    if not survey.sites.latent:
+        raise Unsupported("The model has no latent sample site, so there is nothing to infer.")
     resampling = resampling.with_labels_from(data)
     kept = kept_sites(survey, deterministic)
     if not survey.may_mask_rows:

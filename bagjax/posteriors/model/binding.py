@@ -1,7 +1,7 @@
 """A model bound to its data, so that it can be run on any selection of the rows."""
 
 import math
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -42,10 +42,10 @@ class Binding:
 
     def __post_init__(self) -> None:
         with runtime.TRACING, runtime.precision():
-            object.__setattr__(self, "sites", find_sites(self.run, self.traced))
+            object.__setattr__(self, "sites", find_sites(self.run, self.traced, self.constant))
 
     def run(self, arrays: Arrays) -> None:
-        self.model(**self.constant, **arrays)
+        self.model(**(self.constant | arrays))
 
     def select(self, axes: dict[str, int], rows: np.ndarray, sizes: tuple[str, ...]) -> "Binding":
         """The model on the data's physically selected rows. `sizes` are arguments that hold N."""
@@ -119,7 +119,7 @@ class Binding:
         log_probs, trace = compute_log_probs(self.constrained(point), (arrays,), {}, {}, False)
         values = {name: jnp.asarray(trace[name]["value"]) for name in self.sites.reported}
         unmasked = {
-            name: jnp.broadcast_to(_mask(trace[name]["fn"]), site.shape)
+            name: jnp.broadcast_to(mask_of(trace[name]["fn"]), site.shape)
             for name, site in self.sites.observed.items()
         }
         entries = {}
@@ -175,17 +175,22 @@ def bind(inputs: Inputs) -> list[Binding]:
     ) from errors[1]
 
 
+def random_points(binding: Binding, rng: np.random.Generator, radius: float) -> Iterator[Arrays]:
+    """Unconstrained points to try, the first few within the radius."""
+    for attempt in range(200):
+        # Later attempts look both nearer and farther, for supports that depend on parameters.
+        width = radius if attempt < 5 else math.exp(rng.uniform(-5, 3.5))
+        yield {
+            name: rng.uniform(-width, width, site.shape)
+            for name, site in binding.sites.latent.items()
+        }
+
+
 def finite_points(binding: Binding, rng: np.random.Generator, radii: list[float]) -> list[Arrays]:
     """Random unconstrained points with a finite density, one of about each radius."""
     points = []
     for radius in radii:
-        for attempt in range(200):
-            # Later attempts look both nearer and farther, for supports that depend on parameters.
-            width = radius if attempt < 5 else math.exp(rng.uniform(-5, 3.5))
-            point = {
-                name: rng.uniform(-width, width, site.shape)
-                for name, site in binding.sites.latent.items()
-            }
+        for point in random_points(binding, rng, radius):
             log_probs = binding.terms(point).log_probs
             if all(np.isfinite(value).all() for value in log_probs.values()):
                 points.append(point)
@@ -214,7 +219,7 @@ def _no_finite_point(*attempts: Arrays) -> ValueError:
     )
 
 
-def _mask(distribution: Any) -> Any:
+def mask_of(distribution: Any) -> Any:
     mask = jnp.asarray(True)
     for layer in layers(distribution):
         if isinstance(layer, MaskedDistribution):

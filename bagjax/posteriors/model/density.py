@@ -112,7 +112,7 @@ class Density:
         return sum(math.prod(site.shape) for site in self.binding.sites.observed.values())
 
     def flatten(self, point: Arrays) -> np.ndarray:
-        return np.concatenate([np.ravel(point[name]) for name in self.shapes])
+        return np.concatenate([np.ravel(point[name]) for name in self.shapes] or [np.zeros(0)])
 
     def unflatten(self, position: Any) -> Arrays:
         point, start = {}, 0

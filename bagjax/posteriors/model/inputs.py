@@ -20,6 +20,7 @@ class Inputs:
     model: Callable[..., Any]
     given: dict[str, Any]
     arrays: dict[str, np.ndarray]  #: The entries that are numeric arrays, as NumPy.
+    original: Callable[..., Any]  #: The model as the user wrote it.
 
     @property
     def shapes(self) -> dict[str, tuple[int, ...]]:
@@ -46,14 +47,14 @@ def read_inputs(model: Callable[..., Any], data: Any, labels: Collection[str] = 
     wanted = named_arguments(model)
     data = {k: v for k, v in data.items() if k not in labels or wanted is None or k in wanted}
     _check_arguments(model, data)
-    model, data = _unnested(model, data), flattened(data)
+    flat_model, data = _unnested(model, data), flattened(data)
     arrays = {}
     for name, value in data.items():
         _refuse_gaps(name, value)
         array = _as_numbers(value)
         if array is not None:
             arrays[name] = array
-    return Inputs(model, data, arrays)
+    return Inputs(flat_model, data, arrays, model)
 
 
 def flattened(data: Mapping[str, Any]) -> dict[str, Any]:

@@ -29,8 +29,6 @@ class Rows:
 
 
 def find_rows(sites: Sites, choice: Choice) -> Rows:
-    if not sites.latent:
-        raise Unsupported("The model has no latent sample site, so there is nothing to infer.")
     candidates = _candidates(sites.observed, choice)
     axes = {name: _row_axis(name, site, choice.plate) for name, site in candidates.items()}
     for name, site in candidates.items():

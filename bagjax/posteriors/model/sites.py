@@ -4,7 +4,7 @@ Nothing here compiles or computes.
 """
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -12,7 +12,7 @@ import jax
 import jax.numpy as jnp
 from jax.extend.core import Literal
 from numpyro import handlers
-from numpyro.distributions import MaskedDistribution, Unit, biject_to
+from numpyro.distributions import MaskedDistribution, Unit, biject_to, constraints
 from numpyro.infer.util import compute_log_probs
 
 Shape = tuple[int, ...]
@@ -41,7 +41,11 @@ class Observed:
     is_masked: bool
     is_mixture: bool
     constant_value: Any  #: The observations, unless they are traced.
+    is_discrete: bool
+    classes: range | None  #: The values that it can take, if they are a known few.
     reads: frozenset[str] = frozenset()  #: The data entries that it depends on.
+    observes: frozenset[str] = frozenset()  #: Those that its observations are made from.
+    entry: str | None = None  #: The one that is its observations, unchanged.
 
 
 @dataclass(frozen=True)
@@ -52,14 +56,25 @@ class Sites:
     #: For each site, the data that it takes to draw or compute it, leaving aside its own `obs`.
     needs: dict[str, frozenset[str]]
 
+    def shape(self, name: str) -> Shape:
+        return self.observed[name].shape if name in self.observed else self.reported[name]
 
-def find_sites(run: Callable[[dict[str, Any]], Any], arrays: dict[str, Any]) -> Sites:
-    """Trace `run(arrays)`, which calls the model."""
+    def num_values(self, names: Iterable[str] | None = None) -> int:
+        """The size of one run of the model, or of some of its sites."""
+        chosen = [*self.observed, *self.reported] if names is None else names
+        return sum(math.prod(self.shape(name)) for name in chosen)
+
+
+def find_sites(
+    run: Callable[[dict[str, Any]], Any], arrays: dict[str, Any], constant: dict[str, Any]
+) -> Sites:
+    """Trace `run(arrays)`, which calls the model with those and with `constant`."""
     latent: dict[str, Latent] = {}
     observed: dict[str, Observed] = {}
     reported: dict[str, Shape] = {}
     inputs: dict[str, list[int]] = {}  # Places among the outputs.
     results: dict[str, int] = {}
+    observations: dict[str, int] = {}
 
     def any_value(site: dict[str, Any]) -> Any:
         if site["type"] != "sample" or site["is_observed"]:
@@ -84,7 +99,12 @@ def find_sites(run: Callable[[dict[str, Any]], Any], arrays: dict[str, Any]) -> 
                 leaves = jax.tree.leaves(site["fn"])
                 inputs[name] = [output(leaf) for leaf in leaves if isinstance(leaf, jax.Array)]
             if site["type"] == "sample" and site["is_observed"]:
-                observed[name] = _observed(site, jnp.shape(log_probs[name]))
+                entry = next(
+                    (k for k, v in (constant | arrays).items() if v is site["value"]), None
+                )
+                observed[name] = replace(_observed(site, jnp.shape(log_probs[name])), entry=entry)
+                if isinstance(site["value"], jax.core.Tracer):
+                    observations[name] = output(site["value"])
                 results[name] = output(log_probs[name])
             elif site["type"] == "sample":
                 reported[name] = jnp.shape(site["value"])
@@ -103,8 +123,11 @@ def find_sites(run: Callable[[dict[str, Any]], Any], arrays: dict[str, Any]) -> 
         name: frozenset().union(*(reads(jaxpr.outvars[place]) for place in places))
         for name, places in inputs.items()
     }
-    for name in observed:
-        observed[name] = replace(observed[name], reads=reads(outputs[name]))
+    for name, site in observed.items():
+        observes = frozenset(filter(None, [site.entry]))
+        if name in observations:
+            observes |= reads(jaxpr.outvars[observations[name]])
+        observed[name] = replace(site, reads=reads(outputs[name]), observes=observes)
     for name, indices in lookups.items():
         latent[name] = replace(latent[name], indexed_by=indices)
     return Sites(latent, observed, reported, needs)
@@ -147,9 +170,13 @@ def _observed(site: dict[str, Any], shape: Shape) -> Observed:
     kinds = tuple(map(type, layers(distribution)))
     mixture = any("Mixture" in kind.__name__ for kind in kinds)
     constant = None if isinstance(site["value"], jax.core.Tracer) else site["value"]
-    return Observed(
-        shape, batch, plates, Unit in kinds, MaskedDistribution in kinds, mixture, constant
-    )
+    support = distribution.support
+    classes = range(2) if support is constraints.boolean else None
+    bounds = [getattr(support, end, None) for end in ("lower_bound", "upper_bound")]
+    if support.is_discrete and all(isinstance(bound, int) for bound in bounds):
+        classes = range(int(bounds[0] or 0), int(bounds[1] or 0) + 1)
+    facts = Unit in kinds, MaskedDistribution in kinds, mixture
+    return Observed(shape, batch, plates, *facts, constant, bool(support.is_discrete), classes)
 
 
 def layers(distribution: Any) -> Iterator[Any]:

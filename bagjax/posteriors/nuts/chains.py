@@ -89,7 +89,7 @@ class Chains:
             out = pick(out, which)
         self.state.position[which] = out.draws[np.arange(len(which)), keep - 1]
         self.state.step[which] = out.step
-        self.state.potential[which] = out.potential
+        self.state.potential[which] = out.potentials[np.arange(len(which)), keep - 1]
         self.state.iterations[which] += iterations
         self.state.gradients[which] += out.evaluations.astype(np.int64)
         return out

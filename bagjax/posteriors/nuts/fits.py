@@ -80,7 +80,12 @@ class StandardRun:
 
 
 def fit_standard(
-    programs: Programs, density: Density, reported: tuple[str, ...], seed: int, progress: str | None
+    programs: Programs,
+    density: Density,
+    reported: tuple[str, ...],
+    seed: int,
+    progress: str | None,
+    evidence: Any = None,
 ) -> StandardRun:
     settings = programs.settings
     rng = np.random.Generator(random_stream(seed, "start", 0))
@@ -102,6 +107,7 @@ def fit_standard(
         reported,
         start=lambda chain, _: pick(fresh, chain),
         warm_up=lambda chains: full_warmup(chains, settings.target_accept),
+        evidence=evidence,
         keep_state=True,
     )
     ones = np.ones(density.units.count, np.int32)

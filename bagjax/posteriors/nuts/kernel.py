@@ -46,12 +46,12 @@ class Request(NamedTuple):
 
 
 class Stretch(NamedTuple):
-    """What it did. Only the first `keep` rows of the draws are filled."""
+    """What it did. Only the first `keep` rows of the first three are filled."""
 
     draws: Any
     gradients: Any  #: Of the potential, in whitened coordinates.
+    potentials: Any
     step: Any
-    potential: Any  #: At the last draw.
     accept: Any  #: Summed over iterations, like the three below.
     divergences: Any
     saturated: Any
@@ -90,6 +90,9 @@ def advance(potential: Potential, first_potential: Potential, request: Request) 
         out = out._replace(
             draws=lax.dynamic_update_index_in_dim(out.draws, coloured(state.z), slot, 0),
             gradients=lax.dynamic_update_index_in_dim(out.gradients, state.z_grad, slot, 0),
+            potentials=lax.dynamic_update_index_in_dim(
+                out.potentials, state.potential_energy, slot, 0
+            ),
             step=settled,
             accept=out.accept + accept,
             divergences=out.divergences + tree.diverging,
@@ -100,8 +103,7 @@ def advance(potential: Potential, first_potential: Potential, request: Request) 
 
     empty = idle(request)._replace(evaluations=evaluations.astype(request.step.dtype))
     carry = (start, request.step, start_tuning(jnp.log(request.step)), empty)
-    end, _, _, out = lax.fori_loop(0, request.iterations, iterate, carry)
-    return out._replace(potential=end.potential_energy)
+    return lax.fori_loop(0, request.iterations, iterate, carry)[-1]
 
 
 def blank_request(dimension: int, num_globals: int) -> Request:
@@ -126,7 +128,7 @@ def idle(request: Request) -> Stretch:
     """The stretch of a chain that does nothing."""
     rows = jnp.zeros((STRETCH, len(request.position)), request.position.dtype)
     zero = jnp.zeros_like(request.step)
-    return Stretch(rows, rows, request.step, zero, zero, zero, zero, zero)
+    return Stretch(rows, rows, rows[:, 0], request.step, zero, zero, zero, zero)
 
 
 def _wanted_acceptance(step: jax.Array, request: Request) -> jax.Array:

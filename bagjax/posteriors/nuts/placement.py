@@ -62,6 +62,11 @@ class Programs:
                 self._made[key] = Program.on(form, device, precision, lanes, lockstep)
             return self._made[key]
 
+    def compile(self, density: Density, num_chains: int, counts: np.ndarray) -> None:
+        lockstep = self.in_lockstep(density, num_chains)
+        program = self.get(density, self.devices(lockstep)[0], lockstep)
+        program.compile(program.density.select(counts))
+
     @contextmanager
     def compiling_ahead(self, density: Density, counts: np.ndarray, shared: bool) -> Iterator[None]:
         """Compile the replicates' programs during the standard fit, unless that uses the same."""

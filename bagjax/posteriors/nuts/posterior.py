@@ -14,7 +14,7 @@ from bagjax.posteriors.nuts import sampling
 from bagjax.posteriors.nuts.chains import Chains, State, pick, put, stack
 from bagjax.posteriors.nuts.kernel import MAX_TREE_DEPTH
 from bagjax.posteriors.nuts.placement import Programs
-from bagjax.posteriors.nuts.program import Program
+from bagjax.posteriors.nuts.program import Program, not_finite
 from bagjax.posteriors.nuts.sampling import MOST_GRADIENTS, Sample
 from bagjax.posteriors.nuts.warmup import full_warmup
 from bagjax.resample import random_stream
@@ -33,6 +33,8 @@ class NutsPosterior:
     reported: tuple[str, ...]
     start: Callable[[int, Selection], State]
     warm_up: Callable[[Chains], None]
+    #: From the chains, their sample and which of them failed, to each one's log evidence.
+    evidence: Callable[[Chains, Sample, np.ndarray], Solutions] | None = None
     iterations: int = 0  #: The fewest to sample for, if that is more than `num_draws`.
     lockstep_depth: int = MAX_TREE_DEPTH
     keep_state: bool = False
@@ -69,14 +71,15 @@ class NutsPosterior:
         else:
             chains.max_depth = self.lockstep_depth if self.lockstep else MAX_TREE_DEPTH
             self.warm_up(chains)
-        result = sampling.begin(chains, self.num_draws, max(self.iterations, self.num_draws))
+        iterations = np.full(len(chains.keys), max(self.iterations, self.num_draws))
+        wanted = self.evidence is not None
+        result = sampling.begin(chains, chains.everyone, self.num_draws, iterations, wanted)
         chains.max_depth = MAX_TREE_DEPTH
         self._finish(chunk, chains, result)
 
         draws = chains.program.values(chains.rows, result.draws, self.reported)
         faults = sampling.faults(result, self._target_ess)
-        finite = [np.isfinite(v).reshape(len(v), -1).all(axis=1) for v in draws.values()]
-        faults["not finite"] = ~np.all(finite, axis=0)
+        faults["not finite"] = not_finite(draws, len(chains.keys))
         statistics = {
             "ess_bulk": result.ess,
             "r_hat": result.r_hat,
@@ -89,6 +92,10 @@ class NutsPosterior:
             "attempts": np.full(len(chains.keys), self.attempt + 1),
         }
         solved = {"draws": draws, "faults": faults, "statistics": statistics}
+        if self.evidence is not None:
+            solved["evidence"] = self.evidence(
+                chains, result, np.any(list(faults.values()), axis=0)
+            )
         if self.keep_state:
             solved |= {"state": chains.state, "unconstrained": result.draws}
         return solved

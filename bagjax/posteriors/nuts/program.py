@@ -1,4 +1,4 @@
-"""The kernel compiled over lanes, one for each chain, with NumPy going in and coming out."""
+"""A density's programs compiled over lanes, one for each chain, with NumPy going in and out."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -14,6 +14,10 @@ from bagjax import runtime
 from bagjax.posteriors.model.density import Density, Selection
 from bagjax.posteriors.nuts import kernel
 from bagjax.posteriors.nuts.kernel import STRETCH, Request, Stretch
+
+#: Points at which one call finds the potential, for each lane.
+POINTS = 32
+_TERMS_AT_ONCE = 2**16
 
 
 @dataclass(frozen=True, eq=False)
@@ -56,7 +60,7 @@ class Program:
         """The named sites at draws shaped (chain, draw, coordinate)."""
         count, total, _ = draws.shape
         found: dict[str, np.ndarray] = {}
-        for start in range(0, total, STRETCH):
+        for start in range(0, total if names else 0, STRETCH):
             # The last slab overlaps the one before, or repeats a draw, to keep one shape.
             start = max(min(start, total - STRETCH), 0)
             slab = draws[:, start : start + STRETCH]
@@ -68,6 +72,51 @@ class Program:
                     found[name] = np.empty((count, total, *values.shape[2:]), values.dtype)
                 found[name][:, start : start + STRETCH] = values[:count, :total]
         return found
+
+    def potentials(self, loaded: Selection, which: np.ndarray, points: np.ndarray) -> np.ndarray:
+        """The potential at points shaped (lane, point, coordinate), in the lanes `which`."""
+        found = np.empty(points.shape[:2])
+        busy = np.isin(np.arange(self.lanes), which)
+        slab = np.zeros((self.lanes, POINTS, points.shape[2]), self.precision)
+        for start in range(0, points.shape[1], POINTS):
+            count = min(POINTS, points.shape[1] - start)
+            slab[which, :count] = points[:, start : start + count]
+            out = self._call(self._potentials, (), loaded, busy, slab)
+            found[:, start : start + count] = np.asarray(out)[which, :count]
+        return found
+
+    def apply(self, function: Callable[..., Any], loaded: Selection, *arguments: Any) -> Any:
+        """`function(potential, *arguments)` in each lane. It must be a module's own function."""
+        out = self._call(self._apply, (function,), loaded, *self._padded(arguments))
+        count = len(jax.tree.leaves(arguments)[0])
+        return jax.tree.map(lambda array: np.asarray(array)[:count].astype(float), out)
+
+    def _apply(self, function: Callable[..., Any], arrays: Any, *arguments: Any) -> Any:
+        def lane(selection: Selection, *rest: Any) -> Any:
+            return function(self.density.potential(arrays, selection), *rest)
+
+        return self._each_lane(lane, *arguments)
+
+    def _potentials(self, arrays: Any, *arguments: Any) -> jax.Array:
+        usual = None if self.lockstep else self.density.usual_rows
+        # Several points at once make matrix products, while their terms fit in a core's cache.
+        fit = _TERMS_AT_ONCE // self.density.num_terms
+        batch = None if self.lockstep or fit < 2 else min(2 ** int(np.log2(fit)), POINTS)
+
+        def lane(selection: Selection, busy: jax.Array, points: jax.Array) -> jax.Array:
+            def on(rows: int | None) -> Callable[[], jax.Array]:
+                return lambda: lax.map(
+                    self.density.potential(arrays, selection, rows), points, batch_size=batch
+                )
+
+            if self.lockstep:
+                return on(None)()
+            branches = [lambda: jnp.zeros(POINTS, points.dtype), on(None)]
+            if usual is None:
+                return lax.switch(busy.astype(int), branches)
+            return lax.switch(busy * (1 + (selection.weight[usual] == 0)), [*branches, on(usual)])
+
+        return self._each_lane(lane, *arguments)
 
     def _advance(self, arrays: Any, selections: Selection, requests: Request) -> Stretch:
         def lane(selection: Selection, request: Request) -> Stretch:
@@ -124,6 +173,12 @@ class Program:
         if idle:
             padded.iterations[len(tree.iterations) :] = 0
         return padded
+
+
+def not_finite(draws: dict[str, np.ndarray], lanes: int) -> np.ndarray:
+    """The lanes in which some value of some site is NaN or infinite."""
+    by_site = (~np.isfinite(values).reshape(lanes, -1).all(axis=1) for values in draws.values())
+    return np.any([np.zeros(lanes, bool), *by_site], axis=0)
 
 
 def _either(first: jax.Array, one: kernel.Potential, other: kernel.Potential) -> kernel.Potential:

@@ -1,7 +1,7 @@
 """Draw until each chain has its effective sample size, and judge what came out."""
 
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -21,6 +21,9 @@ class Sample(NamedTuple):
     """Unconstrained draws and their statistics, with a leading axis over chains."""
 
     draws: np.ndarray
+    #: The potential at each draw and its whitened gradient, or None if they are not wanted.
+    potentials: Any
+    gradients: Any
     iterations: np.ndarray
     accept: np.ndarray  #: Summed over iterations, like the two below.
     divergences: np.ndarray
@@ -47,12 +50,14 @@ def planned_iterations(ess: np.ndarray, iterations: np.ndarray, draws: int, targ
     return int(np.clip(needed, draws, _MOST_THINNING / 2 * draws))
 
 
-def begin(chains: Chains, num_draws: int, iterations: int) -> Sample:
-    count = len(chains.keys)
-    result = Sample(
-        np.empty((count, num_draws, chains.state.position.shape[1])), *np.zeros((6, count))
-    )
-    _run(chains, result, chains.everyone, np.full(count, iterations))
+def begin(
+    chains: Chains, which: np.ndarray, num_draws: int, iterations: np.ndarray, densities: bool
+) -> Sample:
+    """A new sample for all the chains, of which those numbered `which` are run and filled in."""
+    shape = (len(chains.keys), num_draws, chains.state.position.shape[1])
+    extras = (np.empty(shape[:2]), np.empty(shape)) if densities else (None, None)
+    result = Sample(np.empty(shape), *extras, *np.zeros((6, shape[0])))
+    _run(chains, result, which, iterations)
     return result
 
 
@@ -105,18 +110,21 @@ def _run(chains: Chains, result: Sample, which: np.ndarray, iterations: np.ndarr
     """Run more iterations, and give them their share of the kept draws, evenly thinned."""
     num_draws = result.draws.shape[1]
     shares = np.ceil(num_draws * iterations / (result.iterations[which] + iterations)).astype(int)
-    for chain, share in zip(which, shares, strict=True):
-        older = num_draws - share
-        result.draws[chain, :older] = result.draws[chain, np.arange(older) * num_draws // older]
+    records = ("draws",) if result.gradients is None else ("draws", "potentials", "gradients")
+    for chain, older in zip(which, num_draws - shares, strict=True):
+        for record in (getattr(result, name) for name in records if older):
+            record[chain, :older] = record[chain, np.arange(older) * num_draws // older]
     result.iterations[which] += iterations
 
     ran = which
     while len(which):
         keep = np.minimum(shares, STRETCH)
         now = iterations * keep // shares
-        out = chains.stretch(which, now, keep)
-        for row, (chain, share, kept) in enumerate(zip(which, shares, keep, strict=True)):
-            result.draws[chain, num_draws - share :][:kept] = out.draws[row, :kept]
+        out = chains.stretch(which, now, keep, gradients=result.gradients is not None)
+        for name in records:
+            record, new = getattr(result, name), getattr(out, name)
+            for row, (chain, share, kept) in enumerate(zip(which, shares, keep, strict=True)):
+                record[chain, num_draws - share :][:kept] = new[row, :kept]
         result.accept[which] += out.accept
         result.divergences[which] += out.divergences
         result.saturated[which] += out.saturated

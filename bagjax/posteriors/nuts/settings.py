@@ -14,6 +14,7 @@ class Settings:
     target_accept: float = 0.8
     precision: str = "float64"
     vmap_width: int | None = None
+    evidence: str | None = None  #: How to estimate each log evidence, if at all.
 
     def __post_init__(self) -> None:
         if self.num_draws is not None:
@@ -24,6 +25,8 @@ class Settings:
         whole_number("num_chains", self.num_chains, least=2)
         whole_number("num_standard_draws", self.num_standard_draws, least=50)
         probability("target_accept", self.target_accept)
+        if self.evidence is not None:
+            one_of("evidence", self.evidence, ["bridge", "laplace"])
         one_of("precision", self.precision, ["float64", "float32"])
 
     def ess_for(self, num_draws: int) -> int:

@@ -1,0 +1,134 @@
+"""The models of an average: each bound to its share of the data, and checked against the rest."""
+
+from collections.abc import Callable, Collection, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from bagjax.checks import listing, suggest
+from bagjax.posteriors.evidence.laplace import MOST_DIMENSIONS
+from bagjax.posteriors.job import Job
+from bagjax.posteriors.model.analysis import Survey
+from bagjax.posteriors.model.inputs import named_arguments
+from bagjax.posteriors.model.observations import Observations, without_impossible_rows
+from bagjax.posteriors.model.priors import check_prior, refuse_interchangeable_components
+from bagjax.posteriors.model.rows import Choice
+from bagjax.posteriors.model.sites import Unsupported
+
+#: A model, and the data that it takes.
+Bound = tuple[Callable[..., Any], Any]
+
+
+@dataclass(frozen=True, eq=False)
+class Candidate:
+    job: Job
+    observations: Observations
+    impossible: np.ndarray  #: For each row, whether it has zero density whatever the parameters.
+    notes: list[str]
+
+    @classmethod
+    def of(cls, survey: Survey, job_for: Callable[[Survey], Job]) -> "Candidate":
+        mended, impossible = without_impossible_rows(survey)
+        job = job_for(mended)
+        if not job.samples and job.dimension > MOST_DIMENSIONS:
+            raise Unsupported(
+                f"It has {job.dimension} parameters, and evidence='laplace' takes at most "
+                f"{MOST_DIMENSIONS}. Use evidence='bridge'."
+            )
+        unchecked = check_prior(job.weighting, survey.choice.prior_sites)
+        refuse_interchangeable_components(job.weighting)
+        binding = job.weighting.binding if mended is survey else survey.bindings[0]
+        observations = Observations.of(job.weighting, binding)
+        notes = []
+        if unchecked:
+            notes.append(f"The prior of site {listing(unchecked)} is taken to be normalised.")
+        if observations.unseen:
+            notes.append(
+                f"Factor {listing(observations.unseen)} is taken to be a normalised density of "
+                "the same observations as the other models'."
+            )
+        if impossible.any():
+            notes.append(
+                f"Row {listing(np.flatnonzero(impossible).tolist())} has zero density, so the "
+                "model has weight 0 wherever such a row is drawn."
+            )
+        return cls(job, observations, impossible, notes)
+
+    def allows(self, counts: np.ndarray) -> bool:
+        """Whether a data set with these counts over units has any density."""
+        return not self.job.units.row_counts(counts)[self.impossible].any()
+
+
+def bind_models(models: Any, data: Any, labels: Collection[str] = ()) -> dict[str, Bound]:
+    """Each model by name, with the entries of `data` that it takes, and any of its own."""
+    if isinstance(models, list | tuple):
+        named = {getattr(each, "__name__", None): each for each in models}
+        models = named if len(named) == len(models) else None
+    if not (isinstance(models, Mapping) and models and all(isinstance(k, str) for k in models)):
+        raise ValueError(
+            "models must be a dictionary of NumPyro models by name, such as "
+            "{'linear': linear, 'quadratic': quadratic}."
+        )
+    bound = {}
+    for name, given in models.items():
+        model, own = given if isinstance(given, tuple) and len(given) == 2 else (given, {})
+        if not (callable(model) and isinstance(own, Mapping)):
+            raise ValueError(
+                f"Model {name!r} must be a NumPyro model function, or a pair of one and a "
+                f"dictionary of its own data; it is a {type(given).__name__}."
+            )
+        bound[name] = model, dict(entries_for(model, data)) | dict(own)
+    taken = {entry for _, entries in bound.values() for entry in entries}
+    for entry in data.keys() - taken - set(labels) if isinstance(data, Mapping) else ():
+        arguments = {each for model, _ in bound.values() for each in named_arguments(model) or ()}
+        raise ValueError(
+            f"No model takes the data entry {entry!r}. {suggest(str(entry), arguments)}"
+        )
+    return bound
+
+
+def entries_for(model: Callable[..., Any], data: Any) -> Mapping[str, Any]:
+    if not isinstance(data, Mapping | pd.DataFrame):
+        raise ValueError(
+            "data must be a dictionary of the models' arguments, such as {'X': X, 'y': y}, or a "
+            f"DataFrame with a column for each; it is a {type(data).__name__}."
+        )
+    wanted = named_arguments(model)
+    return {name: data[name] for name in data if wanted is None or name in wanted}
+
+
+def survey_models(
+    bound: dict[str, Bound], choice: Choice, labels: Collection[str]
+) -> dict[str, Survey]:
+    surveys = {}
+    for name, (model, data) in bound.items():
+        with about(name):
+            surveys[name] = Survey.of(model, data, choice, labels)
+    first, *others = surveys
+    for name in others:
+        if surveys[name].rows.count != surveys[first].rows.count:
+            raise Unsupported(
+                f"Models {first!r} and {name!r} cannot be compared: they observe different rows "
+                f"({surveys[first].rows.count} and {surveys[name].rows.count}). Give them the same."
+            )
+    return surveys
+
+
+def refuse_unless_comparable(candidates: dict[str, Candidate]) -> None:
+    # A model whose observations can all be seen is the one to hold the others to.
+    first = min(candidates, key=lambda name: len(candidates[name].observations.unseen))
+    for name, each in candidates.items():
+        if reason := candidates[first].observations.difference_from(each.observations):
+            raise Unsupported(f"Models {first!r} and {name!r} cannot be compared: {reason}")
+
+
+@contextmanager
+def about(name: str) -> Iterator[None]:
+    """Say which model a refusal concerns."""
+    try:
+        yield
+    except ValueError as error:
+        raise ValueError(f"Model {name!r}: {error}") from error

@@ -1,0 +1,1 @@
+"""The log evidence of weighted posteriors, with its error."""

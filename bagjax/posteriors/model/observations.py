@@ -1,0 +1,154 @@
+"""What a model observes. Evidences can be compared only between models that observe the same."""
+
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from numpyro import handlers
+
+from bagjax import runtime
+from bagjax.checks import listing
+from bagjax.posteriors.model.analysis import Survey
+from bagjax.posteriors.model.binding import (
+    Arrays,
+    Binding,
+    close,
+    finite_points,
+    mask_of,
+    random_points,
+    take_rows,
+)
+from bagjax.posteriors.model.sites import Unsupported
+from bagjax.posteriors.model.weighting import Weighting
+
+_SAME = "Evidences can be compared only on the same observations."
+
+
+class _Column(NamedTuple):
+    """One observed value for each row, or all the values of a site that is not resampled."""
+
+    site: str
+    values: np.ndarray  #: NaN where masked.
+    scale: np.ndarray
+    is_discrete: bool
+
+
+@dataclass(frozen=True, eq=False)
+class Observations:
+    unmasked: np.ndarray
+    columns: list[_Column]
+    #: Factors, whose observations cannot be seen.
+    unseen: list[str]
+
+    @classmethod
+    def of(cls, weighting: Weighting, binding: Binding) -> "Observations":
+        """`binding` holds the data as the user gave them."""
+        observed = binding.sites.observed
+        seen = [name for name, site in observed.items() if not site.is_factor]
+
+        def look(point: Arrays, arrays: Arrays) -> dict[str, Any]:
+            trace = handlers.trace(binding.constrained(point)).get_trace(arrays)
+            found = {}
+            for name, site in ((name, trace[name]) for name in seen):
+                shape, event = observed[name].shape, site["fn"].event_shape
+                scale = 1.0 if site["scale"] is None else site["scale"]
+                by_term = [jnp.broadcast_to(each, shape) for each in (mask_of(site["fn"]), scale)]
+                mask, scale = (each.reshape(shape + (1,) * len(event)) for each in by_term)
+                values = jnp.where(mask, jnp.asarray(site["value"], float), jnp.nan)
+                found[name] = jnp.broadcast_arrays(values, jnp.where(mask, scale, 0.0))
+            return found
+
+        points = weighting.point, {name: value + 0.5 for name, value in weighting.point.items()}
+        with runtime.precision():
+            program = runtime.compiled_by_content(look, points[0], binding.traced, quick=True)
+            first, second = jax.device_get([program(point, binding.traced) for point in points])
+        columns = []
+        for name in seen:
+            if not all(map(close, first[name], second[name])):
+                raise Unsupported(
+                    f"What site {name!r} observes depends on the parameters. {_SAME} Pass the "
+                    "data themselves as obs=, and move the rest into the distribution."
+                )
+            axis = weighting.rows.sites.get(name)
+            values, scale = (
+                each.reshape(1, -1)
+                if axis is None
+                else np.moveaxis(each, axis, -1).reshape(-1, weighting.rows.count)
+                for each in first[name]
+            )
+            discrete = observed[name].is_discrete
+            columns += [_Column(name, *pair, discrete) for pair in zip(values, scale, strict=True)]
+        return cls(weighting.unmasked, columns, [name for name in observed if name not in seen])
+
+    def difference_from(self, other: "Observations") -> str | None:
+        """Why the evidence of this model cannot be compared with the other's, if it cannot."""
+        if not np.array_equal(self.unmasked, other.unmasked):
+            counts = f"{self.unmasked.sum()} and {other.unmasked.sum()}"
+            return f"they observe different rows ({counts}). {_SAME} Give them the same rows."
+        for one, two in ((self, other), (other, self)):
+            spare = list(two.columns)
+            for column in one.columns:
+                same = (n for n, each in enumerate(spare) if close(each.values, column.values))
+                if (place := next(same, None)) is not None:
+                    if reason := _unlike(column, spare.pop(place)):
+                        return reason
+                elif not two.unseen:
+                    return (
+                        f"only one of them observes the values of site {column.site!r}. {_SAME} "
+                        "Give both the same obs=, in the same order, and transform the "
+                        "distribution instead of the data: LogNormal on y, not Normal on log y."
+                    )
+        return None
+
+
+def _unlike(one: _Column, other: _Column) -> str | None:
+    sites = listing(dict.fromkeys([one.site, other.site]))
+    if one.is_discrete != other.is_discrete:
+        return (
+            f"site {sites} is discrete in one and continuous in the other. A probability cannot "
+            "be compared with a density, which depends on the units. Make both one or the other."
+        )
+    if not close(one.scale, other.scale):
+        return f"they scale site {sites} differently. {_SAME} Give them the same scale."
+    return None
+
+
+def without_impossible_rows(survey: Survey) -> tuple[Survey, np.ndarray]:
+    """The rows that have zero density whatever the parameters, and the model with others instead.
+
+    A replicate that lacks such rows has the same evidence either way. One that holds any has none.
+    """
+    binding, rows = survey.bindings[0], survey.rows
+    rng = np.random.default_rng(0)
+
+    def by_row(flags: Arrays) -> np.ndarray:
+        moved = (np.moveaxis(flags[name], axis, 0) for name, axis in rows.sites.items())
+        return np.any([each.reshape(rows.count, -1).any(1) for each in moved], axis=0)
+
+    never, zero = np.ones(rows.count, bool), np.zeros(rows.count, bool)
+    for point in random_points(binding, rng, 0.01):
+        terms = binding.terms(point).log_probs
+        never &= by_row({name: ~np.isfinite(terms[name]) for name in rows.sites})
+        zero |= by_row({name: terms[name] == -np.inf for name in rows.sites})
+        if not never.any():
+            return survey, never
+    if never.all() or (never & ~zero).any():
+        return survey, np.zeros_like(never)  # The usual checks will say what is wrong.
+
+    # Labels stay, so that each row keeps its place in its group.
+    labels = {entry for site in binding.sites.latent.values() for entry in site.indexed_by or ()}
+    axes = {
+        name: shape.index(rows.count)
+        for name, shape in survey.inputs.shapes.items()
+        if rows.count in shape and name not in labels
+    }
+    index = np.where(never, np.argmin(never), np.arange(rows.count))
+    data = take_rows(survey.inputs.given, axes, index)
+    mended = Survey.of(survey.inputs.model, data, survey.choice)
+    point = finite_points(mended.bindings[0], rng, [0.3])[0]
+    before, after = (each.bindings[0].terms(point).log_probs for each in (survey, mended))
+    if (by_row({n: ~np.isclose(before[n], after[n], 1e-9) for n in rows.sites}) & ~never).any():
+        return survey, np.zeros_like(never)
+    return mended, never

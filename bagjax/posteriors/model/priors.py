@@ -1,0 +1,150 @@
+"""Whether a model's prior integrates to 1, without which its evidence means nothing."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from numpyro import handlers
+from numpyro.distributions import (
+    ExpandedDistribution,
+    ImproperUniform,
+    Independent,
+    MaskedDistribution,
+    TransformedDistribution,
+    biject_to,
+    constraints,
+)
+
+from bagjax import runtime
+from bagjax.checks import listing
+from bagjax.posteriors.model.binding import Arrays, close
+from bagjax.posteriors.model.sites import Unsupported, layers
+from bagjax.posteriors.model.weighting import Weighting
+
+_WHY = "The evidence would then be off by an unknown factor."
+#: Offsets from a density's peak, from 1e-8 to 1e9, each 1% farther than the last.
+_OFFSETS = 1e-6 * np.sinh(np.linspace(-35, 35, 7001))
+_MOST_COMPONENTS = 50
+
+
+def check_prior(weighting: Weighting, prior_sites: Any) -> list[str]:
+    """Refuse a prior that is improper or unnormalised. Returns the sites that were not checked."""
+    binding = weighting.binding
+    for name, site in binding.sites.observed.items():
+        named = name == prior_sites or name in (prior_sites or ())
+        if name not in weighting.rows.sites and (site.is_factor or named or not site.observes):
+            raise Unsupported(
+                f"Site {name!r} is a penalty or a soft constraint, which leaves the prior "
+                f"unnormalised. {_WHY} Build it into the distribution of a latent site."
+            )
+    unchecked: list[str] = []
+
+    def measure(point: Arrays, arrays: Arrays) -> dict[tuple[str, str], Any]:
+        trace = handlers.trace(binding.constrained(point)).get_trace(arrays)
+        found: dict[tuple[str, str], Any] = {}
+        for name in binding.sites.latent:
+            distribution, scale = trace[name]["fn"], trace[name]["scale"]
+            _refuse_flat(name, distribution)
+            if scale is not None:
+                found["scale", name] = jnp.asarray(scale, float)
+            while isinstance(distribution, Independent | ExpandedDistribution):
+                distribution = distribution.base_dist
+            doubtful = list(filter(_is_home_made, layers(distribution)))
+            if doubtful and not (distribution.event_shape or distribution.support.event_dim):
+                found["mass", name] = _mass(distribution)
+            elif any(map(_is_cut, doubtful)):
+                found["mass", name] = jnp.nan
+            elif any(not _is_numpyros(layer) for layer in doubtful):
+                unchecked.append(name)
+        return found
+
+    with runtime.precision():
+        arguments = weighting.point, binding.traced
+        found = jax.device_get(
+            runtime.compiled_by_content(measure, *arguments, quick=True)(*arguments)
+        )
+    for (kind, name), value in found.items():
+        if kind == "scale" and (value != 1).any():
+            raise Unsupported(
+                f"Latent site {name!r} is scaled, which leaves its prior unnormalised. {_WHY} "
+                "Apply handlers.scale to observed sites only."
+            )
+        if kind == "mass" and not (np.abs(value - 1) < 0.02).all():
+            raise Unsupported(
+                f"The prior of site {name!r} does not integrate to 1 over its support. {_WHY} Use "
+                "a normalised distribution, such as a truncated or folded one."
+            )
+    return unchecked
+
+
+def refuse_interchangeable_components(weighting: Weighting) -> None:
+    """A chain stays with one labelling of K components, and so finds 1/K! of the evidence."""
+    binding, sites = weighting.binding, weighting.binding.sites
+    rows = [sites.observed[name] for name in weighting.rows.sites]
+    if not any(site.is_mixture or site.is_factor for site in rows):
+        return
+    whole = binding.terms(weighting.point)
+    shapes = {name: sites.reported[name] for name in sites.latent}
+    for length in {n for shape in shapes.values() for n in shape if 1 < n <= _MOST_COMPONENTS}:
+        order = np.r_[1, 0, 2:length]
+        axes = {name: shape.index(length) for name, shape in shapes.items() if length in shape}
+        values = {name: whole.values[name] for name in shapes}
+        swapped = values | {name: values[name].take(order, axis) for name, axis in axes.items()}
+
+        def log_probs(values: Arrays, arrays: Arrays) -> Arrays:
+            model = handlers.substitute(handlers.seed(binding.run, 0), values)
+            trace = handlers.trace(model).get_trace(arrays)
+            return {
+                name: jnp.sum(trace[name]["fn"].log_prob(trace[name]["value"]))
+                for name in [*sites.latent, *sites.observed]
+            }
+
+        with runtime.precision():
+            program = runtime.compiled_by_content(log_probs, values, binding.traced, quick=True)
+            before, after = jax.device_get([program(v, binding.traced) for v in (values, swapped)])
+        if all(close(before[name], after[name]) for name in before):
+            raise Unsupported(
+                f"The {length} components in site {listing(axes)} can swap places. A chain keeps "
+                "to one order, and would find only that order's share of the evidence. Order "
+                "them, as in TransformedDistribution(Normal(...).expand([K]), OrderedTransform())."
+            )
+
+
+def _refuse_flat(name: str, distribution: Any) -> None:
+    for layer in layers(distribution):
+        if isinstance(layer, ImproperUniform | MaskedDistribution):
+            cause = "ImproperUniform" if isinstance(layer, ImproperUniform) else "a mask"
+            raise Unsupported(
+                f"The prior of site {name!r} is improper: it is made flat by {cause}. {_WHY} Give "
+                "it a proper prior, no wider than you believe, since the evidence depends on it."
+            )
+
+
+def _is_numpyros(layer: Any) -> bool:
+    return type(layer).__module__.startswith("numpyro.")
+
+
+def _is_home_made(layer: Any) -> bool:
+    return not _is_numpyros(layer) or type(layer) is TransformedDistribution or _is_cut(layer)
+
+
+def _is_cut(layer: Any) -> bool:
+    """Whether part of a distribution's support was taken away, with nothing to make up for it."""
+    own = getattr(type(layer), "support", None)
+    fixed = isinstance(own, constraints.Constraint) and not constraints.is_dependent(own)
+    return fixed and vars(layer).get("support", own) is not own
+
+
+def _mass(distribution: Any) -> jax.Array:
+    """The integral of each of a batch of scalar densities, on a grid that closes in on its peak."""
+    transform = biject_to(distribution.support)
+    offsets = _OFFSETS.reshape(-1, *[1] * len(distribution.batch_shape))
+    peak = jnp.zeros(distribution.batch_shape)
+    for _ in range(3):
+        grid = peak + offsets
+        value = transform(grid)
+        logs = distribution.log_prob(value) + transform.log_abs_det_jacobian(grid, value)
+        logs = jnp.where(jnp.isfinite(logs), logs, -jnp.inf)
+        peak = jnp.take_along_axis(grid, logs.argmax(0, keepdims=True), 0)[0]
+    return jnp.trapezoid(jnp.exp(logs), grid, axis=0)

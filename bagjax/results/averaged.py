@@ -1,0 +1,318 @@
+"""The results of `bagjax.average`."""
+
+import os
+from dataclasses import dataclass, replace
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, ClassVar
+
+import numpy as np
+import pandas as pd
+
+from bagjax import reduce, store
+from bagjax.checks import listing, names_among, probability
+from bagjax.posteriors.candidates import about, bind_models, entries_for
+from bagjax.posteriors.job import Job
+from bagjax.posteriors.model.new_data import NewData
+from bagjax.resample import Resampler
+from bagjax.results import health, tables
+from bagjax.results.bagged import BaggedFit
+from bagjax.results.ensemble import Ensemble
+from bagjax.results.member import Member
+from bagjax.results.prediction import Predicting
+from bagjax.results.resampled import Resampled
+from bagjax.results.tables import Draws, Names
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+_MODELS_SHOWN = 12
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class _Average(Predicting):
+    """What a standard and a bagged average can both do."""
+
+    _BAGGED: ClassVar[bool]
+
+    members: dict[str, Member]
+    prior: pd.Series  #: The models' prior probabilities.
+
+    @property
+    def weights(self) -> pd.Series:
+        """Each model's posterior probability."""
+        return self._by_model(np.exp(self._weights.log_mean), "weight")
+
+    @property
+    def log_bayes_factors(self) -> pd.DataFrame:
+        """The log of the posterior odds over the prior odds, of each row against each column."""
+        support = self._weights.log_mean - np.log(self.prior.to_numpy())
+        with np.errstate(invalid="ignore"):
+            table = support[:, None] - support
+        np.fill_diagonal(table, 0)
+        return pd.DataFrame(table, self.prior.index, self.prior.index.rename("against"))
+
+    @property
+    def bayes_factors(self) -> pd.DataFrame:
+        with np.errstate(over="ignore"):
+            return pd.DataFrame(np.exp(self.log_bayes_factors))
+
+    @property
+    def fits(self) -> dict[str, Any]:
+        """Each model's own fit, unless it has no parameters or gives some row zero density."""
+        members = self.members.items()
+        return {name: each.part(self._BAGGED)[0] for name, each in members if each.has_posterior}
+
+    @cached_property
+    def diagnostics(self) -> pd.DataFrame:
+        """A row for each model in each replicate or chain."""
+        parts = {name: each.diagnostics(self._BAGGED) for name, each in self.members.items()}
+        return pd.concat(parts, names=["model"])
+
+    @cached_property
+    def problems(self) -> str | None:
+        """An account of the chains and evidences that failed their checks; None if all passed."""
+        whole = "bagged weights" if self._BAGGED else "standard weights"
+        accounts = {
+            name: health.account(self.diagnostics.loc[name], whole) for name in self.members
+        }
+        return "\n".join(f"Model {k!r}: {v}" for k, v in accounts.items() if v) or None
+
+    def parameters(self, sites: Names = None, level: float = 0.9) -> pd.DataFrame:
+        """Model-averaged summaries of the sites that models share.
+
+        A site that only some models have is averaged over those. The column "weight" is their
+        total probability.
+        """
+        health.announce(self.problems)
+        holders: dict[str, list[int]] = {}
+        draws = [each.part(self._BAGGED)[0].draws for each in self.members.values()]
+        for model, found in enumerate(draws):
+            for name in found:
+                holders.setdefault(name, []).append(model)
+        shapes = {k: {draws[model][k].shape[2:] for model in v} for k, v in holders.items()}
+        names = [
+            k for k, v in holders.items() if len(v) >= min(2, len(draws)) and len(shapes[k]) == 1
+        ]
+        if sites is not None:
+            names = list(names_among("sites", sites, holders))
+        if not names:
+            raise ValueError(
+                "The models share no site of one name and shape. See each model's own in .fits."
+            )
+        parts = []
+        for name in names:
+            if len(shapes[name]) > 1:
+                raise ValueError(
+                    f"Site {name!r} has the shapes {listing(sorted(shapes[name]))} in different "
+                    "models. Give the entries that they share a deterministic site of their own."
+                )
+            parts.append(self._averaged(name, holders[name], draws, level))
+        return pd.concat(parts)
+
+    def _averaged(self, name: str, models: list[int], draws: list[Draws], level: float) -> Any:
+        log_weights = self._run_weights[:, models]
+        total = reduce.log_sum(log_weights, 1)[:, None]
+        possible = np.isfinite(total[:, 0])
+        if not possible.all():
+            return pd.DataFrame(index=tables.labels({name: draws[models[0]][name]}))
+        ensemble = Ensemble.of([{name: draws[m][name]} for m in models], log_weights - total)
+        return self._table({name: ensemble.mixed(name)}, level).assign(weight=np.exp(total).mean())
+
+    @cached_property
+    def _weights(self) -> reduce.ModelWeights:
+        found = [each.bagged if self._BAGGED else each.standard for each in self.members.values()]
+        log_evidence = np.column_stack([each.log for each in found])
+        return reduce.model_weights(log_evidence, np.log(self.prior.to_numpy()))
+
+    @property
+    def _run_weights(self) -> np.ndarray:
+        runs = len(next(iter(self.members.values())).part(self._BAGGED)[0].diagnostics)
+        return np.broadcast_to(self._weights.log_by_replicate, (runs, len(self.members)))
+
+    def _by_model(self, values: Any, name: str) -> pd.Series:
+        return pd.Series(values, self.prior.index, name=name)
+
+    def _members(self, purpose: str) -> tuple[list[Job], list[Draws], np.ndarray]:
+        parts = [each.part(self._BAGGED)[0] for each in self.members.values()]
+        return (
+            [each.job_for(purpose) for each in parts],
+            [each.draws for each in parts],
+            self._run_weights,
+        )
+
+    def _new_data(self, jobs: list[Job], data: Any) -> list[NewData]:
+        """New data are shared, except for a dictionary under a model's name, which is its own."""
+        own = {}
+        if isinstance(data, dict):
+            own = {k: v for k, v in data.items() if k in self.members and isinstance(v, dict)}
+            data = {name: value for name, value in data.items() if name not in own}
+        found = []
+        for name, job in zip(self.members, jobs, strict=True):
+            with about(name):
+                shared = dict(entries_for(job.inputs.original, data))
+                found.append(job.new_data(shared | own.get(name, {})))
+        return found
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class StandardAverage(_Average):
+    """Ordinary Bayesian model averaging, on the data as given."""
+
+    _BAGGED: ClassVar[bool] = False
+
+    @property
+    def log_evidence(self) -> pd.Series:
+        found = [each.standard.log[0] for each in self.members.values()]
+        return self._by_model(found, "log_evidence")
+
+    @property
+    def log_evidence_error(self) -> pd.Series:
+        found = [each.standard.error[0] for each in self.members.values()]
+        return self._by_model(found, "log_evidence_error")
+
+    def summary(self) -> pd.DataFrame:
+        """A row for each model: its weight and log evidence, each with its Monte Carlo error."""
+        health.announce(self.problems)
+        return self._summary()
+
+    def _summary(self) -> pd.DataFrame:
+        weights = self.weights.to_numpy()
+        slopes = np.diag(weights) - np.outer(weights, weights)
+        error = np.linalg.norm(slopes * self.log_evidence_error.to_numpy().clip(max=1e9), axis=1)
+        columns = [self.weights, self._by_model(error.clip(max=1), "mcse"), self.prior]
+        return pd.concat([*columns, self.log_evidence, self.log_evidence_error], axis=1)
+
+    def _table(self, draws: Draws, level: float) -> pd.DataFrame:
+        return tables.chain_summary(draws, level)
+
+    def __repr__(self) -> str:
+        lines = ["Standard model weights.", _shown(self._summary()), self.problems]
+        return "\n".join(filter(None, lines))
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class BaggedAverage(_Average, Resampled):
+    """The models' posterior probabilities, averaged over B bootstrap data sets."""
+
+    KIND: ClassVar[str] = "average"
+    _BAGGED: ClassVar[bool] = True
+
+    resampler: Resampler
+    notes: tuple[str, ...]  #: What was resampled, and what was taken on trust.
+
+    @classmethod
+    def of(cls, members: dict[str, Member], prior: np.ndarray, notes: list[str]) -> "BaggedAverage":
+        first: BaggedFit = next(iter(members.values())).fit
+        own = [f"Model {name!r}: {note}" for name, each in members.items() for note in each.notes]
+        if first.settings["evidence"] == "laplace":
+            own.append("Evidences and draws are from Laplace's normal approximation.")
+        labelled = pd.Series(prior, pd.Index(list(members), name="model"), name="prior")
+        return cls(members, labelled, first.resampler, (first.notes[0], *own, *notes))
+
+    @cached_property
+    def standard(self) -> StandardAverage:
+        return StandardAverage(self.members, self.prior)
+
+    @property
+    def log_evidence(self) -> pd.DataFrame:
+        """A row for each replicate, and a column for each model."""
+        return self._by_replicate([each.bagged.log for each in self.members.values()])
+
+    @property
+    def log_evidence_error(self) -> pd.DataFrame:
+        return self._by_replicate([each.bagged.error for each in self.members.values()])
+
+    @property
+    def replicate_weights(self) -> pd.DataFrame:
+        """The models' posterior probabilities in each replicate."""
+        return self._by_replicate(np.exp(self._weights.log_by_replicate).T)
+
+    @property
+    def failed(self) -> np.ndarray:
+        """The replicates in which some model failed its checks. They are still in the bag."""
+        table = self.diagnostics
+        return np.unique(table.index.get_level_values("replicate")[table["status"] != health.OK])
+
+    def summary(self, level: float = 0.9) -> pd.DataFrame:
+        """A row for each model: its weight, Monte Carlo error and spread over replicates.
+
+        The standard weight and log evidence stand beside them, in columns "standard_...".
+        """
+        health.announce(self.standard.problems, self.problems)
+        return self._summary(level)
+
+    def plot(self) -> "Figure":
+        """Standard and bagged weights, over a dot for each replicate's."""
+        from bagjax.results.plots import probabilities
+
+        health.announce(self.standard.problems, self.problems)
+        return probabilities(self._summary(0.9), "weight", self.replicate_weights, "Model weights")
+
+    def save(self, path: str | os.PathLike[str]) -> Path:
+        """Write one file that `bagjax.load` opens. An old file is replaced only by a whole one."""
+        members = {name: each.to_stored() for name, each in self.members.items()}
+        content = {"members": members, "prior": self.prior.to_numpy(), "notes": self.notes}
+        return store.write(path, self.KIND, content)
+
+    @classmethod
+    def from_stored(cls, content: dict[str, Any]) -> "BaggedAverage":
+        members = {name: Member.from_stored(each) for name, each in content["members"].items()}
+        return replace(cls.of(members, content["prior"], []), notes=tuple(content["notes"]))
+
+    def with_model(self, models: Any, data: Any) -> "BaggedAverage":
+        """This result, rejoined with the models and data that it was fitted to."""
+        labels = next(iter(self.members.values())).fit.recipe.label_entries
+        bound = bind_models(models, data, labels)
+        if bound.keys() != self.members.keys():
+            raise ValueError(f"This result needs the models {listing(self.members, 50)}, by name.")
+        members = {}
+        for name, member in self.members.items():
+            with about(name):
+                members[name] = member.with_model(bound[name])
+        return replace(self, members=members)
+
+    def _summary(self, level: float) -> pd.DataFrame:
+        tail = (1 - probability("level", level)) / 2
+        spread = self.replicate_weights.quantile([tail, 1 - tail]).set_axis(["lower", "upper"]).T
+        standard = self.standard._summary().drop(columns="prior").add_prefix("standard_")
+        error = self._by_model(self._weights.error, "mcse")
+        return pd.concat([self.weights, error, spread, self.prior, standard], axis=1)
+
+    def _by_replicate(self, columns: Any) -> pd.DataFrame:
+        return pd.DataFrame(np.transpose(columns), columns=self.prior.index).rename_axis(
+            "replicate"
+        )
+
+    def _table(self, draws: Draws, level: float) -> pd.DataFrame:
+        return tables.summary(draws, level)
+
+    @property
+    def verdict(self) -> str:
+        """What the weights mean, in a sentence."""
+        standard, bagged = self.standard.weights, self.weights
+        favourite = standard.idxmax()
+        wins = (self.replicate_weights.idxmax(axis=1) == favourite).mean()
+        return (
+            f"The standard posterior gives {favourite!r} {standard[favourite]:.3f}. Bagged, it has "
+            f"{bagged[favourite]:.3f}, and it leads in {wins:.0%} of the bootstrap data sets."
+        )
+
+    def __repr__(self) -> str:
+        table = self._summary(0.9)[["weight", "mcse", "standard_weight", "prior"]]
+        troubles = [self.standard.problems, self.problems]
+        lines = [
+            f"Bagged model weights: {self._sizes}.",
+            _shown(table),
+            self.verdict,
+            *self.notes,
+            *(troubles if any(troubles) else ["Every replicate passed its checks."]),
+        ]
+        return "\n".join(filter(None, lines))
+
+
+def _shown(table: pd.DataFrame) -> str:
+    best = table.sort_values("weight", ascending=False, kind="stable").head(_MODELS_SHOWN)
+    text = best.rename_axis(None).to_string(float_format="{:.3f}".format)
+    hidden = len(table) - len(best)
+    return f"{text}\n... and {hidden} more in summary()." if hidden else text

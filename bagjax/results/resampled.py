@@ -1,0 +1,34 @@
+"""What every bagged result says of its bootstrap data sets."""
+
+from functools import cached_property
+
+import numpy as np
+
+from bagjax.resample import Resampler
+
+
+class Resampled:
+    resampler: Resampler
+
+    @cached_property
+    def counts(self) -> np.ndarray:
+        """How often each unit was drawn, shaped (replicate, unit). Made on first use."""
+        return self.resampler.table()
+
+    @property
+    def num_bootstraps(self) -> int:
+        return self.resampler.num_bootstraps
+
+    @property
+    def bootstrap_size(self) -> int:
+        return self.resampler.size
+
+    @property
+    def _one_size(self) -> bool:
+        given = self.resampler.given
+        return given is None or not np.ptp(given.sum(1))
+
+    @property
+    def _sizes(self) -> str:
+        bound = "" if self._one_size else "up to "
+        return f"{self.num_bootstraps} bootstrap data sets of size {bound}{self.bootstrap_size}"

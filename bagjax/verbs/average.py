@@ -1,0 +1,189 @@
+"""`bagjax.average`: Bayesian model averaging over NumPyro models, standard and bagged."""
+
+from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from tqdm.auto import tqdm
+
+from bagjax import mismatch, runtime
+from bagjax.checks import listing, names_among, one_of
+from bagjax.posteriors.candidates import (
+    Candidate,
+    about,
+    bind_models,
+    refuse_unless_comparable,
+    survey_models,
+)
+from bagjax.posteriors.job import Job, kept_sites
+from bagjax.posteriors.model.analysis import Survey
+from bagjax.posteriors.model.rows import Choice
+from bagjax.posteriors.nuts.settings import Settings
+from bagjax.resample import DEFAULT_NUM_BOOTSTRAPS, SELECTION_SIZE, Resampler, Resampling
+from bagjax.results import health
+from bagjax.results.averaged import BaggedAverage
+from bagjax.results.bagged import BaggedFit
+from bagjax.results.member import Member
+from bagjax.results.recipe import Recipe
+
+
+def average(
+    models: Mapping[str, Any] | Sequence[Callable[..., Any]],
+    data: Mapping[str, Any] | pd.DataFrame,
+    *,
+    prior: Mapping[str, float] | Sequence[float] | None = None,
+    evidence: str = "bridge",
+    num_bootstraps: int | None = None,
+    bootstrap_size: int | str | None = None,
+    counts: Any = None,
+    clusters: Any = None,
+    strata: Any = None,
+    block_length: int | None = None,
+    seed: int = 0,
+    progress: bool = True,
+    plate: str | None = None,
+    sites: Sequence[str] | str | None = None,
+    prior_sites: Sequence[str] | str | None = None,
+    deterministic: Sequence[str] | str | None = None,
+    num_draws: int | None = None,
+    target_ess: int = 100,
+    num_chains: int = 4,
+    num_standard_draws: int = 500,
+    target_accept: float = 0.8,
+    precision: str = "float64",
+    vmap_width: int | None = None,
+) -> BaggedAverage:
+    """Average the posterior probabilities of models over bootstrap data sets.
+
+    Args:
+        models: NumPyro models by name, all of the same observations and with proper priors. A
+            pair `(model, {...})` gives a model data of its own, beside the shared data.
+        data: The models' arguments by name, or a DataFrame. Each model gets those that it takes.
+        prior: The models' prior probabilities, by name or in order. They need not sum to 1, and
+            are equal by default.
+        evidence: "bridge" for bridge sampling on NUTS draws, or "laplace" for a normal at the mode.
+        bootstrap_size: M: "N^0.95" by default. "auto" takes "N^0.75" instead if the largest model
+            is clearly wrong.
+
+    The other arguments are those of `bagjax.bag`.
+
+    Raises:
+        ValueError: For bad data or settings, improper priors, and models that cannot be compared.
+
+    Warns:
+        ConvergenceWarning: If a chain or an evidence fails its checks even when rerun.
+    """
+    resampling = Resampling(
+        num_bootstraps, bootstrap_size, counts, seed, clusters, strata, block_length
+    )
+    sampler = num_draws, target_ess, num_chains, num_standard_draws, target_accept
+    method = one_of("evidence", evidence, ["bridge", "laplace"])
+    settings = Settings(*sampler, precision, vmap_width, method)
+    choice, ordered = Choice(plate, sites, prior_sites), block_length is not None
+    label_entries = [name for name in (clusters, strata) if isinstance(name, str)]
+    bound = bind_models(models, data, label_entries)
+    probabilities = _prior_probabilities(prior, list(bound))
+    resampling = resampling.with_labels_from(data)
+    surveys = survey_models(bound, choice, label_entries)
+    if deterministic is not None:
+        known = {name: None for each in surveys.values() for name in each.sites.reported}
+        deterministic = names_among("deterministic", deterministic, known)
+
+    def job_for(survey: Survey) -> Job:
+        computed = survey.sites.reported.keys() - survey.sites.latent.keys()
+        wanted = None if deterministic is None else computed.intersection(deterministic)
+        return Job.of(survey, resampling.units, ordered, kept_sites(survey, wanted), settings)
+
+    candidates = {}
+    for name, survey in surveys.items():
+        with about(name):
+            candidates[name] = Candidate.of(survey, job_for)
+    refuse_unless_comparable(candidates)
+    _refuse_unless_possible(candidates)
+    recipes = {k: Recipe.of(v.job, choice, label_entries, ordered) for k, v in candidates.items()}
+    units = next(iter(candidates.values())).job.units
+    resampler, notes = resampling.over(units, SELECTION_SIZE), []
+    if resampling.is_auto:
+        rule = _best_size(candidates, recipes, resampler, progress)
+        resampler = replace(resampling, bootstrap_size=rule).over(units)
+        notes.append(f"The bootstrap size was chosen as {rule}.")
+    for name, candidate in candidates.items():
+        with about(name):
+            candidate.job.check(resampler)
+
+    members = _fit(candidates, recipes, resampler, progress)
+    result = BaggedAverage.of(members, probabilities, notes)
+    health.announce(result.standard.problems, result.problems)
+    return result
+
+
+def _fit(
+    candidates: dict[str, Candidate],
+    recipes: dict[str, Recipe],
+    resampler: Resampler,
+    progress: bool,
+) -> dict[str, Member]:
+    """One model after another, each on all cores, while the next few compile."""
+    jobs, ahead, members = [each.job for each in candidates.values()], runtime.num_cores(), {}
+    compilers = ThreadPoolExecutor(ahead, "bagjax-compile")
+    try:
+        for job in jobs[1:ahead]:
+            compilers.submit(job.compile, resampler)
+        for number, name in enumerate(
+            tqdm(candidates, "models", unit="model", disable=not progress)
+        ):
+            for job in jobs[number + ahead : number + ahead + 1]:
+                compilers.submit(job.compile, resampler)
+            members[name] = Member.run(candidates[name], resampler, recipes[name])
+    finally:
+        compilers.shutdown(cancel_futures=True)
+    return members
+
+
+def _best_size(
+    candidates: dict[str, Candidate], recipes: dict[str, Recipe], whole: Resampler, progress: bool
+) -> str:
+    def index_of_largest() -> float:
+        possible = [name for name, each in candidates.items() if not each.impossible.any()]
+        name = max(possible, key=lambda name: candidates[name].job.dimension)
+        if not candidates[name].job.dimension:
+            return 0.0
+        # The first run has a fixed length, so that M, and with it each replicate, is free of B.
+        first = replace(whole, num_bootstraps=DEFAULT_NUM_BOOTSTRAPS)
+        pilot = BaggedFit.run(candidates[name].job, first, recipes[name], progress)
+        shared = [site for site in pilot.draws if site not in recipes[name].group_effects]
+        return pilot.criticism(shared or None).overall if pilot.draws else 0.0
+
+    dimensions = sum(each.job.dimension for each in candidates.values())
+    return mismatch.size_for_selection(index_of_largest, dimensions, whole.num_units)
+
+
+def _prior_probabilities(prior: Any, names: list[str]) -> np.ndarray:
+    if prior is None:
+        prior = np.ones(len(names))
+    if isinstance(prior, Mapping | pd.Series):
+        names_among("prior", list(prior.keys()), names)
+        if missing := [name for name in names if name not in prior]:
+            raise ValueError(f"prior has no probability for model {listing(missing)}. Add it.")
+        prior = [prior[name] for name in names]
+    values = np.asarray(prior)
+    numbers = values.shape == (len(names),) and values.dtype.kind in "iuf"
+    if not (numbers and np.isfinite(values).all() and (values > 0).all()):
+        raise ValueError(
+            f"prior must hold a positive number for each of the {len(names)} models, not "
+            f"{prior!r}. Leave out a model that is to have none."
+        )
+    return values / values.sum()
+
+
+def _refuse_unless_possible(candidates: dict[str, Candidate]) -> None:
+    if all(each.impossible.any() for each in candidates.values()):
+        rows = {name: int(np.argmax(each.impossible)) for name, each in candidates.items()}
+        raise ValueError(
+            "Every model gives some row zero density: "
+            + ", ".join(f"{name!r} row {row}" for name, row in rows.items())
+            + ". Correct those rows, or add a model whose support holds them."
+        )
