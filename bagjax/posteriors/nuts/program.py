@@ -17,7 +17,6 @@ from bagjax.posteriors.nuts.kernel import STRETCH, Request, Stretch
 
 #: Points at which one call finds the potential, for each lane.
 POINTS = 32
-_TERMS_AT_ONCE = 2**16
 
 
 @dataclass(frozen=True, eq=False)
@@ -99,15 +98,10 @@ class Program:
 
     def _potentials(self, arrays: Any, *arguments: Any) -> jax.Array:
         usual = None if self.lockstep else self.density.usual_rows
-        # Several points at once make matrix products, while their terms fit in a core's cache.
-        fit = _TERMS_AT_ONCE // self.density.num_terms
-        batch = None if self.lockstep or fit < 2 else min(2 ** int(np.log2(fit)), POINTS)
 
         def lane(selection: Selection, busy: jax.Array, points: jax.Array) -> jax.Array:
             def on(rows: int | None) -> Callable[[], jax.Array]:
-                return lambda: lax.map(
-                    self.density.potential(arrays, selection, rows), points, batch_size=batch
-                )
+                return lambda: lax.map(self.density.potential(arrays, selection, rows), points)
 
             if self.lockstep:
                 return on(None)()
