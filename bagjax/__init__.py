@@ -5,14 +5,21 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from bagjax.checks import ConvergenceWarning as ConvergenceWarning
+    from bagjax.posteriors.subsets.priors import GPrior as GPrior
+    from bagjax.posteriors.subsets.priors import HyperG as HyperG
+    from bagjax.posteriors.subsets.priors import NormalInverseGamma as NormalInverseGamma
+    from bagjax.posteriors.subsets.space import BetaBinomial as BetaBinomial
     from bagjax.results.averaged import BaggedAverage as BaggedAverage
     from bagjax.results.averaged import StandardAverage as StandardAverage
     from bagjax.results.bagged import BaggedFit as BaggedFit
     from bagjax.results.loading import load as load
     from bagjax.results.overlap import overlap as overlap
+    from bagjax.results.selection import BaggedSelection as BaggedSelection
+    from bagjax.results.selection import StandardSelection as StandardSelection
     from bagjax.results.standard import StandardFit as StandardFit
     from bagjax.verbs.average import average as average
     from bagjax.verbs.bag import bag as bag
+    from bagjax.verbs.select import select as select
 
 __version__ = "0.1.0"
 
@@ -20,13 +27,20 @@ __version__ = "0.1.0"
 _HOMES = {
     "BaggedAverage": "results.averaged",
     "BaggedFit": "results.bagged",
+    "BaggedSelection": "results.selection",
+    "BetaBinomial": "posteriors.subsets.space",
     "ConvergenceWarning": "checks",
+    "GPrior": "posteriors.subsets.priors",
+    "HyperG": "posteriors.subsets.priors",
+    "NormalInverseGamma": "posteriors.subsets.priors",
     "StandardAverage": "results.averaged",
     "StandardFit": "results.standard",
+    "StandardSelection": "results.selection",
     "average": "verbs.average",
     "bag": "verbs.bag",
     "load": "results.loading",
     "overlap": "results.overlap",
+    "select": "verbs.select",
 }
 __all__ = list(_HOMES)
 

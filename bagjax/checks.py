@@ -1,6 +1,7 @@
 """Checks on single settings, with messages that name the setting and what it takes."""
 
 import difflib
+import math
 from collections.abc import Iterable
 from numbers import Integral, Real
 from typing import Any
@@ -20,6 +21,17 @@ def probability(name: str, value: Any) -> float:
     if not isinstance(value, Real) or not 0 < float(value) < 1:
         raise ValueError(f"{name} must lie between 0 and 1, such as 0.9, not {value!r}.")
     return float(value)
+
+
+def positive(name: str, value: Any) -> float:
+    if isinstance(value, bool) or not isinstance(value, Real) or not 0 < float(value) < math.inf:
+        raise ValueError(f"{name} must be a positive number, not {value!r}.")
+    return float(value)
+
+
+def true_or_false(name: str, value: Any) -> None:
+    if value not in (True, False):
+        raise ValueError(f"{name} must be True or False, not {value!r}.")
 
 
 def one_of(name: str, value: Any, choices: Iterable[str]) -> str:

@@ -135,10 +135,4 @@ def _fill(block: np.ndarray, places: list[tuple[np.ndarray, int]]) -> None:
 
 def _run(function: Callable[..., Any], *arguments: np.ndarray) -> Any:
     # The draws are on the host, and one pass over them costs less than sending them to a GPU.
-    with runtime.precision():
-        program = runtime.compiled(
-            (function, runtime.signature(arguments)),
-            lambda: jax.jit(function).lower(*arguments),
-            runtime.host_cpu(),
-        )
-        return jax.device_get(program(*arguments))
+    return runtime.call(function, function, runtime.host_cpu(), *arguments)

@@ -16,6 +16,7 @@ DEFAULT_NUM_BOOTSTRAPS = 100
 #: M for anything that chooses among models. At M = N their probabilities do not settle as N grows.
 SELECTION_SIZE = "N^0.95"
 MAX_BOOTSTRAP_SIZE = 2**31 - 1
+_GOLDEN_RATIO = (1 + 5**0.5) / 2
 _DRAWS_AT_ONCE = 2**20
 _NUMBER = r"(\d+\.?\d*|\.\d+)"
 _SIZE_RULE = re.compile(rf"(?:{_NUMBER}\*?)?N(?:(?:\^|\*\*){_NUMBER})?", re.IGNORECASE)
@@ -25,6 +26,11 @@ def random_stream(seed: int, purpose: str, index: int) -> np.random.PCG64:
     """An independent stream for each purpose and index."""
     label = int.from_bytes(purpose.encode())
     return np.random.PCG64(np.random.SeedSequence(seed, spawn_key=(label, index)))
+
+
+def evenly_spread(seed: int, purpose: str, indices: np.ndarray) -> np.ndarray:
+    """A uniform number for each index. Those of any run of indices cover 0 to 1 evenly."""
+    return (random_stream(seed, purpose, 2**32).random_raw() / 2**64 + _GOLDEN_RATIO * indices) % 1
 
 
 @dataclass(frozen=True, eq=False)
@@ -90,6 +96,19 @@ class Resampler:
         typical = replace(self, seed=0)
         tables = (typical.counts(2**32 + index) for index in range(trials))
         return np.array([(counts if repeats else counts > 0) @ amounts for counts in tables])
+
+    def describe(self, units: "Units", rows: str) -> list[str]:
+        """Sentences that say what was resampled."""
+        what = rows if units.labels is None else f"{units.count} clusters, which hold {rows}"
+        if self.block_length > 1:
+            what += f", in blocks of {self.block_length}"
+        if self.strata is None:
+            return [f"Resampled {what}."]
+        sizes = np.bincount(self.strata)
+        notes = [f"Resampled {what}, within {len(sizes)} strata."]
+        if lone := int((sizes == 1).sum()):
+            notes.append(f"{lone} strata have one unit each, and add nothing to the bag's spread.")
+        return notes
 
     @cached_property
     def _layout(self) -> tuple[Any, np.ndarray, np.ndarray]:

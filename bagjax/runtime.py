@@ -98,6 +98,24 @@ def compiled(key: Hashable, lower: Callable[[], Any], device: Any, quick: bool =
         return entry.program
 
 
+def call(
+    key: Any,
+    function: Callable[..., Any],
+    device: Any,
+    *arguments: Any,
+    small_steps: bool = False,
+) -> Any:
+    """Run a function in float64, from NumPy to NumPy. `key` must tell it from all others."""
+
+    def lower() -> Any:
+        if small_steps and device.platform == "cpu":
+            return lower_as_one_kernel(function, *arguments)
+        return jax.jit(function).lower(*arguments)
+
+    with precision():
+        return jax.device_get(compiled((key, signature(arguments)), lower, device)(*arguments))
+
+
 def lower_as_one_kernel(function: Callable[..., Any], *arguments: Any) -> Any:
     """Lower a CPU program of many small steps so that they are not dispatched one by one.
 

@@ -6,6 +6,7 @@ import jax
 import numpy as np
 import numpyro
 import numpyro.distributions as dist
+import pandas as pd
 from numpyro.infer import MCMC, NUTS
 from scipy import special, stats
 
@@ -13,6 +14,7 @@ import bagjax
 from bagjax.diagnose import mixing
 
 bag = partial(bagjax.bag, progress=False)
+select = partial(bagjax.select, progress=False)
 average = partial(bagjax.average, progress=False)
 
 
@@ -101,3 +103,13 @@ def assert_same_posteriors(found, expected):
     # Quantities are correlated, so their root mean square strays more than independent ones'.
     limit = 1.25 + 4 / np.sqrt(2 * scores)
     assert max(accuracy.errors(found, accuracy.moments(expected))) < limit
+
+
+def read_regression(folder, name):
+    if name != "california":
+        table = pd.read_csv(folder / "regression" / f"{name}.csv")
+        return table.iloc[:, :-1].to_numpy(float), table.iloc[:, -1].to_numpy(float)
+    columns = np.loadtxt(folder / "regression" / "cal_housing.data", delimiter=",").T
+    longitude, latitude, age, rooms, bedrooms, people, homes, income, value = columns
+    X = [income, age, rooms / homes, bedrooms / homes, people, people / homes, latitude, longitude]
+    return np.column_stack(X), value

@@ -12,7 +12,7 @@ from numpyro import deterministic, sample
 import bagjax
 from bagjax.results import switching
 from experiments import coverage
-from tests.support import bag, flat, regression, regression_data
+from tests.support import bag, flat, read_regression, regression, regression_data
 
 NOISE = np.random.default_rng(0).normal(size=100)
 
@@ -87,16 +87,6 @@ def test_the_plot_shows_each_index(regression_fit):
     ordered = criticism.table["mismatch"].sort_values(ascending=False)
     assert [label.get_text() for label in panel.get_yticklabels()] == ordered.index.tolist()
     np.testing.assert_allclose(panel.containers[0].lines[0].get_xdata().astype(float), ordered)
-
-
-def read_regression(folder, name):
-    if name != "california":
-        table = pd.read_csv(folder / "regression" / f"{name}.csv")
-        return table.iloc[:, :-1].to_numpy(float), table.iloc[:, -1].to_numpy(float)
-    columns = np.loadtxt(folder / "regression" / "cal_housing.data", delimiter=",").T
-    longitude, latitude, age, rooms, bedrooms, people, homes, income, value = columns
-    X = [income, age, rooms / homes, bedrooms / homes, people, people / homes, latitude, longitude]
-    return np.column_stack(X), value
 
 
 @pytest.mark.parametrize("name", ["boston", "diabetes", "california"])

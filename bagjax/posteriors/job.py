@@ -144,21 +144,11 @@ class Job:
         sites, rows = self.weighting.binding.sites, self.weighting.rows
         used = int(self.weighting.unmasked.sum())
         what = f"the {used} rows of site {listing(rows.sites)}"
-        if self.units.labels is not None:
-            what = f"{self.units.count} clusters, which hold {what}"
-        if resampler.block_length > 1:
-            what += f", in blocks of {resampler.block_length}"
-        if resampler.strata is not None:
-            what += f", within {resampler.strata.max() + 1} strata"
         if used < rows.count:
             what += f", leaving out {rows.count - used} masked rows"
-        notes = [f"Resampled {what}."]
+        notes = resampler.describe(self.units, what)
         if self.dimension and not self.samples:
             notes.append("Draws are from Laplace's normal approximation to each posterior.")
-        if resampler.strata is not None and (
-            lone := int((np.bincount(resampler.strata) == 1).sum())
-        ):
-            notes.append(f"{lone} strata have one unit each, and add nothing to the bag's spread.")
         if fixed := [name for name in sites.observed if name not in rows.sites]:
             notes.append(f"Site {listing(fixed)} is not resampled, and acts as part of the prior.")
         if self.weighting.method is Method.REPEAT and not (

@@ -20,13 +20,11 @@ from bagjax.results.bagged import BaggedFit
 from bagjax.results.ensemble import Ensemble
 from bagjax.results.member import Member
 from bagjax.results.prediction import Predicting
-from bagjax.results.resampled import Resampled
+from bagjax.results.resampled import Resampled, shown
 from bagjax.results.tables import Draws, Names
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
-
-_MODELS_SHOWN = 12
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -187,7 +185,7 @@ class StandardAverage(_Average):
         return tables.chain_summary(draws, level)
 
     def __repr__(self) -> str:
-        lines = ["Standard model weights.", _shown(self._summary()), self.problems]
+        lines = ["Standard model weights.", shown(self._summary()), self.problems]
         return "\n".join(filter(None, lines))
 
 
@@ -303,16 +301,9 @@ class BaggedAverage(_Average, Resampled):
         troubles = [self.standard.problems, self.problems]
         lines = [
             f"Bagged model weights: {self._sizes}.",
-            _shown(table),
+            shown(table),
             self.verdict,
             *self.notes,
             *(troubles if any(troubles) else ["Every replicate passed its checks."]),
         ]
         return "\n".join(filter(None, lines))
-
-
-def _shown(table: pd.DataFrame) -> str:
-    best = table.sort_values("weight", ascending=False, kind="stable").head(_MODELS_SHOWN)
-    text = best.rename_axis(None).to_string(float_format="{:.3f}".format)
-    hidden = len(table) - len(best)
-    return f"{text}\n... and {hidden} more in summary()." if hidden else text

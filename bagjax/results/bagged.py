@@ -31,8 +31,6 @@ if TYPE_CHECKING:
 
 MAX_BOOTSTRAPS = 5000
 _ROWS_SHOWN = 12
-#: Fewer replicates cannot estimate their own Monte Carlo error well enough to act on it.
-_FEWEST_FOR_ERRORS = 20
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -173,7 +171,7 @@ class BaggedFit(Posterior, Resampled):
             table = table[table["sd"] > 1e-12 * table["mean"].abs()]
             error = (table[["mcse_mean", "mcse_sd"]].max(axis=1) / table["sd"]).max()
             have = fit.num_bootstraps
-            if have >= _FEWEST_FOR_ERRORS and not error > target_mcse:
+            if have >= health.FEWEST_FOR_ERRORS and not error > target_mcse:
                 return fit
             if have >= most:
                 warnings.warn(
@@ -183,8 +181,8 @@ class BaggedFit(Posterior, Resampled):
                     stacklevel=3,
                 )
                 return fit
-            needed = _FEWEST_FOR_ERRORS
-            if have >= _FEWEST_FOR_ERRORS:
+            needed = health.FEWEST_FOR_ERRORS
+            if have >= health.FEWEST_FOR_ERRORS:
                 needed = math.ceil(have * min(1.1 * (error / target_mcse) ** 2, 4))
             fit = fit._add(min(needed, most) - have, progress)
 
@@ -275,7 +273,7 @@ class BaggedFit(Posterior, Resampled):
                 "The mismatch index needs bootstrap data sets of one size, and its finite-sample "
                 "form needs that size to be N. Fit with bootstrap_size='N'."
             )
-        enough = self.num_bootstraps >= _FEWEST_FOR_ERRORS
+        enough = self.num_bootstraps >= health.FEWEST_FOR_ERRORS
         judged = [
             np.full(values[0, 0].size, enough and name not in self.recipe.group_effects)
             for name, values in draws.items()

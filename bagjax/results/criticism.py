@@ -1,11 +1,11 @@
 """Model criticism: how far the standard posterior's confidence can be trusted."""
 
 from dataclasses import dataclass
+from statistics import NormalDist
 from typing import TYPE_CHECKING
 
 import numpy as np
 import pandas as pd
-from scipy.special import ndtri
 
 from bagjax import mismatch
 from bagjax.checks import listing
@@ -44,7 +44,7 @@ class Criticism:
                 "than the data decides these quantities."
             )
         # The largest of many noisy indices is large by chance, so the margin grows with them.
-        least = judged["mismatch"] + ndtri(0.05 / len(judged)) * judged["mcse"]
+        least = judged["mismatch"] + NormalDist().inv_cdf(0.05 / len(judged)) * judged["mcse"]
         if least.max() <= ALARMING:
             worst = judged.loc[judged["mismatch"].idxmax()]
             return (

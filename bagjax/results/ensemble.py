@@ -17,16 +17,15 @@ from bagjax.posteriors.job import Job
 from bagjax.posteriors.model.forward import VALUES_AT_ONCE
 from bagjax.posteriors.model.predictive import Predictor
 from bagjax.reduce import log_sum
-from bagjax.resample import random_stream
+from bagjax.resample import evenly_spread
+from bagjax.results.predicted import refuse_if_too_many
 from bagjax.results.tables import Draws
 
-_MOST_VALUES = 2**28
 #: Draws for each run where no model has any, so that predictions still have a distribution.
 _DRAWS_WITHOUT_PARAMETERS = 200
 _PRIOR_DRAWS = 500
 #: Weighted draws that are worth fewer than this give a biased prediction.
 _FEWEST_EFFECTIVE = 10
-_GOLDEN_RATIO = (1 + 5**0.5) / 2
 
 
 @dataclass(frozen=True, eq=False)
@@ -210,8 +209,8 @@ class Ensemble:
 
     def _evenly_spread(self) -> np.ndarray:
         """Uniform numbers, shaped (run, draw), that every stretch of a run covers evenly."""
-        starts = np.random.Generator(random_stream(self.seed, "mixing", 0)).random(self.shape[0])
-        return (starts[:, None] + _GOLDEN_RATIO * np.arange(self.length)) % 1
+        runs, draws = np.indices(self.shape)
+        return evenly_spread(self.seed, "mixing", runs * (self.length + 1) + draws)
 
 
 def pick(values: np.ndarray, candidates: np.ndarray, row_axis: int | None) -> np.ndarray:
@@ -220,14 +219,6 @@ def pick(values: np.ndarray, candidates: np.ndarray, row_axis: int | None) -> np
     if row_axis is not None:
         shape[2 + row_axis] = candidates.shape[2]
     return np.take_along_axis(values, candidates.reshape(shape), axis=1)
-
-
-def refuse_if_too_many(values: int) -> None:
-    if values > _MOST_VALUES:
-        raise ValueError(
-            f"These predictions would take {values * 8 / 1e9:.1f} GB at once. Predict fewer rows, "
-            "or with num_draws= from fewer draws."
-        )
 
 
 def _warn_if_few_count(weights: np.ndarray) -> None:

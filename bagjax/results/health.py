@@ -9,6 +9,8 @@ import pandas as pd
 from bagjax.checks import ConvergenceWarning, listing
 
 OK = "ok"
+#: Fewer replicates cannot estimate their own Monte Carlo error well enough to act on it.
+FEWEST_FOR_ERRORS = 20
 #: In nats. An error of this size moves a weight by at most 0.08.
 MOST_EVIDENCE_ERROR = 0.3
 _REPARAMETERISE = "non-centre hierarchical effects, or tighten the priors on their scales"
@@ -23,6 +25,8 @@ _REMEDIES = {
     "evidence": "the posterior is too far from normal for its log evidence to be known within "
     f"{MOST_EVIDENCE_ERROR}; use evidence='bridge' with a larger target_ess, or integrate out "
     "or non-centre group effects",
+    "not converged": "the chains keep to different sets of models; drop or group variables that "
+    "are nearly collinear, or set a max_size that allows enumeration",
     "chains disagree": "there may be several modes: identify the model, for example by ordering "
     "a mixture's components",
 }

@@ -6,8 +6,9 @@ from typing import Any
 from bagjax import store
 from bagjax.results.averaged import BaggedAverage
 from bagjax.results.bagged import BaggedFit
+from bagjax.results.selection import BaggedSelection
 
-_KINDS: dict[str, Any] = {kind.KIND: kind for kind in (BaggedFit, BaggedAverage)}
+_KINDS: dict[str, Any] = {kind.KIND: kind for kind in (BaggedFit, BaggedAverage, BaggedSelection)}
 
 
 def load(path: str | os.PathLike[str], model: Any = None, data: Any = None) -> Any:

@@ -103,6 +103,19 @@ def probabilities(
     return figure
 
 
+def model_sizes(bagged: pd.Series, standard: pd.Series) -> Figure:
+    figure, panel = plt.subplots(figsize=(6.5, 3.4), layout="constrained")
+    likely = bagged.index[np.maximum(bagged, standard) > 1e-3]
+    sizes = np.arange(likely.min(), likely.max() + 1)
+    panel.bar(sizes - 0.2, standard[sizes], 0.4, color=_STANDARD, label="standard")
+    panel.bar(sizes + 0.2, bagged[sizes], 0.4, color=_BAGGED, label="bagged")
+    panel.set(xlabel="variables in the model", ylabel="posterior probability", title="Model size")
+    panel.locator_params(axis="x", integer=True)
+    panel.spines[["right", "top"]].set_visible(False)
+    panel.legend(frameon=False)
+    return figure
+
+
 def _panel(panel: Any, standard: np.ndarray, bagged: np.ndarray, tail: float) -> None:
     samples = [values[np.isfinite(values)].astype(float) for values in (standard, bagged)]
     panel.set_yticks([])

@@ -1,9 +1,8 @@
 """Predictions on new data, from the draws of a standard or a bagged posterior."""
 
 import math
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass, replace
-from functools import cached_property
+from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -14,83 +13,10 @@ from bagjax.posteriors.job import Job
 from bagjax.posteriors.model import predictive
 from bagjax.posteriors.model.new_data import NewData
 from bagjax.posteriors.model.predictive import Predictor
-from bagjax.results import health, tables
-from bagjax.results.ensemble import Ensemble, pick, refuse_if_too_many
+from bagjax.results import health
+from bagjax.results.ensemble import Ensemble, pick
+from bagjax.results.predicted import Classification, Prediction
 from bagjax.results.tables import Draws, Names
-
-
-@dataclass(frozen=True, eq=False, repr=False)
-class Prediction:
-    """One simulated value for each posterior draw. They are made when needed, in blocks of rows."""
-
-    _blocks: Callable[[], Iterator[tuple[int, Draws]]]
-    _summarise: Callable[[Draws, float], pd.DataFrame]
-    _size: int
-    level: float
-    #: Latent sites that were drawn from their prior, as the new rows are taken for new units.
-    drawn_afresh: tuple[str, ...]
-
-    @cached_property
-    def draws(self) -> Draws:
-        """By site, shaped (replicate or chain, draw, row, ...)."""
-        refuse_if_too_many(self._size)
-        blocks = [block for _, block in self._blocks()]
-        if len(blocks) == 1:
-            return blocks[0]
-        return {name: np.concatenate([b[name] for b in blocks], axis=2) for name in blocks[0]}
-
-    def summary(self, level: float | None = None) -> pd.DataFrame:
-        """A row for each predicted value: its mean, sd, interval and Monte Carlo errors."""
-        return self._summary.copy() if level in (None, self.level) else self._table(level)
-
-    @property
-    def mean(self) -> pd.Series:
-        return self._summary["mean"].copy()
-
-    @property
-    def interval(self) -> pd.DataFrame:
-        return self._summary[["lower", "upper"]].copy()
-
-    @cached_property
-    def _summary(self) -> pd.DataFrame:
-        return self._table(self.level)
-
-    def _table(self, level: Any) -> pd.DataFrame:
-        parts: dict[str, list[pd.DataFrame]] = {}
-        for start, block in self._blocks():
-            for name, values in block.items():
-                table = self._summarise({name: values}, level)
-                parts.setdefault(name, []).append(
-                    table.set_axis(tables.labels({name: values}, start))
-                )
-        return pd.concat([table for site in parts.values() for table in site])
-
-    def __repr__(self) -> str:
-        table = self._summary[["mean", "sd", "lower", "upper"]]
-        text = f"Predictions, with {self.level * 100:g}% intervals.\n{table!r}"
-        if self.drawn_afresh:
-            text += f"\nThese are new units: site {listing(self.drawn_afresh)} came from its prior."
-        return text
-
-
-@dataclass(frozen=True, eq=False, repr=False)
-class Classification:
-    """Class probabilities: tables with a row for each new row, and a column for each class."""
-
-    probabilities: pd.DataFrame
-    mcse: pd.DataFrame
-    #: The central interval of each probability, over parameters and models.
-    lower: pd.DataFrame
-    upper: pd.DataFrame
-
-    @property
-    def classes(self) -> pd.Series:
-        """The most probable class of each row, which is the best choice under 0-1 loss."""
-        return self.probabilities.idxmax(axis=1).rename("class")
-
-    def __repr__(self) -> str:
-        table = self.probabilities.add_prefix("P(").add_suffix(")").assign(best=self.classes)
-        return f"Class probabilities.\n{table!r}"
 
 
 class Predicting:

@@ -3,8 +3,11 @@
 from functools import cached_property
 
 import numpy as np
+import pandas as pd
 
 from bagjax.resample import Resampler
+
+_ROWS_SHOWN = 15
 
 
 class Resampled:
@@ -32,3 +35,11 @@ class Resampled:
     def _sizes(self) -> str:
         bound = "" if self._one_size else "up to "
         return f"{self.num_bootstraps} bootstrap data sets of size {bound}{self.bootstrap_size}"
+
+
+def shown(table: pd.DataFrame) -> str:
+    """The rows of a table of probabilities that are largest in its first column."""
+    best = table.sort_values(table.columns[0], ascending=False, kind="stable").head(_ROWS_SHOWN)
+    text = best.rename_axis(None).to_string(float_format="{:.3f}".format)
+    hidden = len(table) - len(best)
+    return f"{text}\n... and {hidden} more in summary()." if hidden else text

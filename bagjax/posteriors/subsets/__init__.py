@@ -1,0 +1,1 @@
+"""Weighted posteriors over the subsets of a linear regression's variables."""

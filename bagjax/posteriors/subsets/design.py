@@ -1,0 +1,195 @@
+"""The user's table as a matrix, whose columns are grouped into the variables to select from."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import reduce
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from bagjax.checks import listing, names_among
+
+MOST_COLUMNS = 500
+
+
+@dataclass(frozen=True, eq=False)
+class Encoding:
+    """How a table becomes a matrix. Plain values only, which are saved as they are."""
+
+    inputs: list[str]  #: The table's columns.
+    levels: dict[str, list[str]]  #: Of those that are factors. The first is the baseline.
+    columns: dict[str, list[str]]  #: Each variable's columns, in the matrix's order.
+    interactions: dict[str, list[str]]  #: The variables that each is the product of.
+    centres: dict[str, float]  #: Subtracted from columns before they are multiplied.
+
+    @classmethod
+    def of(cls, table: pd.DataFrame, groups: Any, interactions: Any) -> "Encoding":
+        levels = {
+            name: _levels(name, column)
+            for name, column in table.items()
+            if _is_factor(name, column)
+        }
+        columns = {
+            name: [f"{name}[{level}]" for level in levels[name][1:]] if name in levels else [name]
+            for name in table
+        }
+        # A factor of one level is a constant, which keeps its place like any other.
+        columns = _grouped({k: v or [f"{k}[{levels[k][0]}]"] for k, v in columns.items()}, groups)
+        _refuse_if_wide(columns)
+        plain = cls(list(table), levels, dict(columns), {}, {})
+        products = {}
+        for each in [interactions] if isinstance(interactions, str) else interactions or ():
+            parts = each.split(":") if isinstance(each, str) else each
+            parts = list(names_among("interactions", parts, plain.columns))
+            if len(parts) < 2 or ":".join(parts) in columns:
+                raise ValueError(f"The interaction {each!r} must be new, and of the form 'a:b'.")
+            products[":".join(parts)] = parts
+            columns[":".join(parts)] = reduce(
+                lambda a, b: [f"{x}:{y}" for x in a for y in b], (columns[p] for p in parts)
+            )
+        _refuse_if_wide(columns)
+        values = plain._values(table) if products else {}
+        centres = {name: float(column.mean()) for name, column in values.items()}
+        return cls(plain.inputs, levels, columns, products, centres)
+
+    @property
+    def names(self) -> list[str]:
+        return [name for columns in self.columns.values() for name in columns]
+
+    def matrix(self, table: pd.DataFrame, spare: int = 0) -> np.ndarray:
+        """The columns side by side, and then room for `spare` more."""
+        values = self._values(table)
+        for name, parts in self.interactions.items():
+            centred = ([values[c] - self.centres[c] for c in self.columns[part]] for part in parts)
+            products = reduce(lambda a, b: [x * y for x in a for y in b], centred)
+            values |= dict(zip(self.columns[name], products, strict=True))
+        found = np.empty((len(table), len(self.names) + spare))
+        for place, name in enumerate(self.names):
+            found[:, place] = values[name]
+        return found
+
+    def new_table(self, X: Any) -> pd.DataFrame:
+        table = as_table(X)
+        if not isinstance(X, pd.DataFrame | Mapping) and table.shape[1] == len(self.inputs):
+            return table.set_axis(self.inputs, axis=1)
+        if missing := [name for name in self.inputs if name not in table]:
+            raise ValueError(
+                f"The new X lacks column {listing(missing)}. Give it the {len(self.inputs)} "
+                "columns that were fitted, with a row for each prediction."
+            )
+        return table
+
+    def _values(self, table: pd.DataFrame) -> dict[str, np.ndarray]:
+        values = {}
+        for name in self.inputs:
+            if name not in self.levels:
+                values[name] = numbers(f"Column {name!r} of X", table[name])
+                continue
+            _refuse_missing(f"Column {name!r} of X", table[name])
+            codes = pd.Index(self.levels[name]).get_indexer(table[name].astype(str))
+            if (codes < 0).any():
+                raise ValueError(
+                    f"Column {name!r} has the level {table[name].iloc[np.argmin(codes)]!r}, which "
+                    f"the fitted data lack. Its levels are {listing(self.levels[name])}."
+                )
+            for code, level in enumerate(self.levels[name]):
+                values[f"{name}[{level}]"] = codes == code
+        return values
+
+
+def as_table(X: Any) -> pd.DataFrame:
+    if isinstance(X, pd.DataFrame | pd.Series | Mapping):
+        table = pd.DataFrame(X).rename(columns=str)
+    elif np.ndim(X) in (1, 2):
+        array = np.ma.filled(X.astype(float), np.nan) if np.ma.isMA(X) else np.asarray(X)
+        table = pd.DataFrame(array, copy=False).add_prefix("x")
+    else:
+        raise ValueError("X must be a DataFrame, or an array with a row for each observation.")
+    if table.empty:
+        raise ValueError(f"X has shape {table.shape}. Give it at least one row and one column.")
+    if table.columns.has_duplicates:
+        twice = table.columns[table.columns.duplicated()][0]
+        raise ValueError(f"X has more than one column called {twice!r}. Rename one.")
+    return table
+
+
+def response(y: Any, table: pd.DataFrame, X: Any) -> np.ndarray:
+    if np.shape(y) not in ((len(table),), (len(table), 1)):
+        raise ValueError(
+            f"y has shape {np.shape(y)}, but X has {len(table)} rows. Give one number for each."
+        )
+    labelled = isinstance(y, pd.Series | pd.DataFrame) and isinstance(X, pd.Series | pd.DataFrame)
+    if labelled and not y.index.equals(X.index) and y.index.isin(X.index).all():
+        raise ValueError(
+            "X and y have the same row labels in different orders. Pass y.loc[X.index]."
+        )
+    return numbers("y", as_table(y).iloc[:, 0])
+
+
+def numbers(what: str, column: pd.Series) -> np.ndarray:
+    _refuse_missing(what, column)
+    values = pd.to_numeric(column, errors="coerce").to_numpy(float)
+    if not np.isfinite(values).all():
+        row = int(np.argmin(np.isfinite(values)))
+        raise ValueError(
+            f"{what} holds {column.iloc[row]!r} in {_row(column, row)}. Give a finite number."
+        )
+    return values
+
+
+def _refuse_missing(what: str, column: pd.Series) -> None:
+    if (missing := column.isna().to_numpy()).any():
+        raise ValueError(
+            f"{what} has {missing.sum()} missing value(s), first in "
+            f"{_row(column, int(missing.argmax()))}. Drop those rows, or fill them in."
+        )
+
+
+def _row(column: pd.Series, place: int) -> str:
+    label = column.index[place]
+    return f"row {place} (counting from 0)" + ("" if label == place else f", labelled {label}")
+
+
+def _is_factor(name: Any, column: pd.Series) -> bool:
+    if column.dtype.kind in "mMc":
+        raise ValueError(f"Column {name!r} has type {column.dtype}. Convert it to real numbers.")
+    if isinstance(column.dtype, pd.CategoricalDtype) or column.dtype.kind in "biuf":
+        return isinstance(column.dtype, pd.CategoricalDtype)
+    # Mostly numbers are numbers with a stray word, which must not become a factor unnoticed.
+    return bool(pd.to_numeric(column.dropna(), errors="coerce").notna().mean() <= 0.5)
+
+
+def _levels(name: Any, column: pd.Series) -> list[str]:
+    _refuse_missing(f"Column {name!r} of X", column)
+    seen = pd.Categorical(column).remove_unused_categories().categories
+    return list(dict.fromkeys(seen.astype(str)))
+
+
+def _grouped(columns: dict[str, list[str]], groups: Any) -> dict[str, list[str]]:
+    if not isinstance(groups, Mapping | None):
+        raise ValueError("groups must map a name to its columns, such as {'age': ['x', 'x2']}.")
+    owner: dict[str, str] = {}
+    for group, members in (groups or {}).items():
+        for member in names_among(f"A member of group {group!r}", members, columns):
+            if owner.setdefault(member, str(group)) != str(group):
+                raise ValueError(f"Column {member!r} is in two groups. Leave it in one.")
+    for group in set(owner.values()) & (columns.keys() - owner.keys()):
+        raise ValueError(f"Group {group!r} has the name of a column that is not in it. Rename it.")
+    found: dict[str, list[str]] = {}
+    for name, own in columns.items():
+        found.setdefault(owner.get(name, name), []).extend(own)
+    return found
+
+
+def _refuse_if_wide(columns: dict[str, list[str]]) -> None:
+    names = [name for each in columns.values() for name in each]
+    if len(names) > MOST_COLUMNS:
+        widest = max(columns, key=lambda name: len(columns[name]))
+        cause = f", {len(columns[widest])} of them from {widest!r}" * (len(columns[widest]) > 1)
+        raise ValueError(
+            f"X makes {len(names)} columns{cause}, and the limit is {MOST_COLUMNS}. Drop some."
+        )
+    if len(set(names)) < len(names):
+        twice = next(name for name in names if names.count(name) > 1)
+        raise ValueError(f"Two columns would be called {twice!r}. Rename one.")

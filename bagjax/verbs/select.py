@@ -1,0 +1,127 @@
+"""`bagjax.select`: variable selection in linear regression, standard and bagged."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from bagjax import mismatch
+from bagjax.checks import one_of, probability, true_or_false
+from bagjax.posteriors.subsets import design
+from bagjax.posteriors.subsets.design import Encoding
+from bagjax.posteriors.subsets.gram import Moments, Scaling, refuse_if_rounding_decides
+from bagjax.posteriors.subsets.posterior import SubsetsPosterior, choose_explorer
+from bagjax.posteriors.subsets.priors import CoefficientPrior, NormalInverseGamma
+from bagjax.posteriors.subsets.regression import Regression
+from bagjax.posteriors.subsets.space import BetaBinomial, Space
+from bagjax.resample import DEFAULT_NUM_BOOTSTRAPS, SELECTION_SIZE, Resampler, Resampling
+from bagjax.results import health
+from bagjax.results.selection import BaggedSelection, full_model_criticism
+
+
+def select(
+    X: Any,
+    y: Any,
+    *,
+    prior: CoefficientPrior | None = None,
+    inclusion_prior: float | Sequence[float] | Mapping[str, float] | BetaBinomial = 0.5,
+    max_size: int | None = None,
+    always: Sequence[str] | str | None = None,
+    groups: Mapping[str, Sequence[str]] | None = None,
+    interactions: Sequence[str | Sequence[str]] | str | None = None,
+    requires: Mapping[str, Sequence[str] | str] | None = None,
+    intercept: bool = True,
+    standardize: bool = True,
+    method: str = "auto",
+    mcmc_error: float = 0.005,
+    num_bootstraps: int | None = None,
+    bootstrap_size: int | str | None = None,
+    counts: Any = None,
+    clusters: Any = None,
+    strata: Any = None,
+    block_length: int | None = None,
+    seed: int = 0,
+    progress: bool = True,
+) -> BaggedSelection:
+    """Average the posterior over subsets of a linear regression's variables over bootstrap data.
+
+    Args:
+        X: A DataFrame, or an array whose columns are called "x0", "x1" and so on. A column of text
+            or categories is a factor, whose dummies are in or out together.
+        y: The response, or the name of the column of X that holds it.
+        prior: On the coefficients: `NormalInverseGamma()` by default, `GPrior()` or `HyperG()`.
+        inclusion_prior: The prior probability that a variable is in: one number, one for each
+            variable, or `BetaBinomial(a, b)`.
+        max_size: The most variables in a model, counting those that are always in.
+        always: Variables that are in every model.
+        groups: Columns that are in or out together, as one variable of the given name.
+        interactions: Products to add, such as "a:b". Each is in only with its main effects.
+        requires: For variables that X has already, the ones without which they cannot be in.
+        intercept: Whether every model has an intercept, with a flat prior.
+        standardize: Whether the prior is on X and y scaled to mean 0 and sd 1, once for all.
+        method: "enumerate", "mcmc", or "auto" to enumerate where that takes seconds.
+        mcmc_error: The Monte Carlo error that MCMC aims for in the inclusion probabilities.
+        bootstrap_size: M: "N^0.95" by default. "auto" takes "N^0.75" instead if the full model is
+            clearly wrong, and the models are few beside N.
+        clusters, strata: Labels, or the name of a column of X, which is then not a variable.
+
+    The other arguments are those of `bagjax.bag`.
+
+    Warns:
+        ConvergenceWarning: If MCMC does not converge.
+    """
+    resampling = Resampling(
+        num_bootstraps, bootstrap_size, counts, seed, clusters, strata, block_length
+    )
+    prior = NormalInverseGamma() if prior is None else prior
+    if not isinstance(prior, CoefficientPrior):
+        raise ValueError(
+            f"prior must be bagjax.NormalInverseGamma(), GPrior() or HyperG(), not {prior!r}."
+        )
+    true_or_false("intercept", intercept)
+    true_or_false("standardize", standardize)
+    probability("mcmc_error", mcmc_error)
+    table = design.as_table(X)
+    resampling = resampling.with_labels_from(table)
+    named = [each for each in (y, clusters, strata) if isinstance(each, str)]
+    values = design.response(table[one_of("y", y, table)] if isinstance(y, str) else y, table, X)
+    if len(values) < 3 or not np.ptp(values):
+        raise ValueError("y must have at least three rows, and must vary. Check the response.")
+    table = design.as_table(table.drop(columns=named)) if named else table
+    encoding = Encoding.of(table, groups, interactions)
+    space = Space.of(encoding, inclusion_prior, max_size, always, requires)
+    explorer = choose_explorer(space, prior, method)
+    units = resampling.units(np.ones(len(values), bool))
+    resampler = resampling.over(units, SELECTION_SIZE)
+
+    data = encoding.matrix(table, spare=2)
+    data[:, -2], data[:, -1] = values, 1
+    scaling = Scaling.of(data[:, :-1], intercept, standardize)
+    data[:, :-1] -= scaling.shift
+    data[:, :-1] /= scaling.scale
+    regression = Regression(encoding, scaling, space, prior)
+    posterior = SubsetsPosterior(data, intercept, units, explorer, resampler.seed, mcmc_error)
+    whole = posterior.moments([np.ones(units.count, np.int32)])
+    refuse_if_rounding_decides(whole, prior)
+    notes = []
+    if resampling.is_auto:
+        rule = _best_size(regression, posterior, whole, resampler)
+        resampler = replace(resampling, bootstrap_size=rule).over(units)
+        notes.append(f"The bootstrap size was chosen as {rule}.")
+
+    result = BaggedSelection.run(regression, posterior, resampler, notes, progress)
+    health.announce(result.standard.problems, result.problems)
+    return result
+
+
+def _best_size(
+    regression: Regression, posterior: SubsetsPosterior, whole: Moments, resampler: Resampler
+) -> str:
+    def index_of_full_model() -> float:
+        indices = range(DEFAULT_NUM_BOOTSTRAPS)
+        replicates = [posterior.moments([resampler.counts(index)]) for index in indices]
+        return full_model_criticism(regression, whole, replicates, ratio=1).overall
+
+    dimensions = regression.space.summed_dimension
+    return mismatch.size_for_selection(index_of_full_model, dimensions, resampler.num_units)
