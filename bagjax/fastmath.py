@@ -1,6 +1,7 @@
-"""Logarithms that XLA vectorises. On a CPU its own call the C library once for each float64.
+"""Ways round what XLA does not vectorise on a CPU.
 
-They are within 3e-16 of the truth, which is lost in any sum of log densities.
+Its logarithm calls the C library once for each float64. Those here are within 3e-16 of the truth,
+which is lost in any sum of log densities.
 """
 
 import math
@@ -30,3 +31,18 @@ def log(positive: Any) -> Any:
     mantissa = lax.bitcast_convert_type((bits & (2**52 - 1)) | (1023 << 52), jnp.float64)
     exponent = (bits >> 52).astype(jnp.int32) - 1023
     return exponent.astype(float) * math.log(2) + log1p_below_one(mantissa - 1)
+
+
+def apart(values: Any, natural: Any) -> Any:
+    """The same values, through a loop that never runs, since `natural` is not negative.
+
+    XLA would fuse their computation into each use of them, repeating it, and fused loops are often
+    not vectorised. It removes its own optimisation barrier before it fuses.
+    """
+    if not isinstance(natural, jax.Array):
+        return values
+
+    def never(values: Any) -> Any:
+        return lax.fori_loop(0, -natural, lambda _, each: jax.tree.map(jnp.negative, each), values)
+
+    return lax.platform_dependent(values, cpu=never, default=lambda values: values)

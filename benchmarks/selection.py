@@ -19,8 +19,8 @@ _BMS = """
 a <- commandArgs(TRUE); d <- read.table(a[1]); library(BMS)
 one <- function(seed) {{
   set.seed(seed); rows <- {rows}
-  coef(bms(d[rows, ], mprior = "uniform", nmodel = 0, user.int = FALSE, force.full.ols = FALSE,
-           g.stats = FALSE, randomizeTimer = FALSE, {settings}), order.by.pip = FALSE)[, 1]
+  coef(bms(d[rows, ], mprior = "uniform", nmodel = 0, user.int = FALSE,
+           g.stats = FALSE, {settings}), order.by.pip = FALSE)[, 1]
 }}
 seconds <- system.time(found <- parallel::mclapply(1:{runs}, one, mc.cores = {cores}))[3]
 cat(seconds, unlist(found))

@@ -13,6 +13,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax, random
 
+from bagjax.fastmath import apart
 from bagjax.posteriors.subsets.gram import LEAST_PIVOT, Problem, cells
 
 SEGMENTS = 64
@@ -73,13 +74,13 @@ def run(prior: Any, rules: Rules, padded: Problem, model: Any, key: Any, steps: 
     def advance(chain: _Chain) -> _Chain:
         model, tally = chain.model, chain.tally
         odds = _log_odds_of_flips(prior, rules, padded, chain)
-        inside = _apart(jax.nn.sigmoid(jnp.where(model, -odds, odds)), chain.step)
+        inside = apart(jax.nn.sigmoid(jnp.where(model, -odds, odds)), chain.step)
         top = jnp.maximum(odds.max(), 0)
-        stay, flip = _apart((jnp.exp(-top), jnp.exp(odds - top)), chain.step)
+        stay, flip = apart((jnp.exp(-top), jnp.exp(odds - top)), chain.step)
         tempered = (_TEMPERED + _TEMPERED_IF_IN * inside) / count
         rates = jnp.minimum(stay, flip) + tempered * (stay + flip)
-        ends = _apart(
-            jnp.cumsum(_apart(jnp.where(odds > -jnp.inf, rates, 0), chain.step)), chain.step
+        ends = apart(
+            jnp.cumsum(apart(jnp.where(odds > -jnp.inf, rates, 0), chain.step)), chain.step
         )
         weight = stay / ends[-1]
         choose, keep = random.uniform(random.fold_in(key, chain.step), (2,))
@@ -129,13 +130,13 @@ def _log_odds_of_flips(prior: Any, rules: Rules, padded: Problem, chain: _Chain)
     # The term past the last has only padding, and so scores the model as it is.
     index = jnp.concat([rules.columns.T, jnp.full((1, len(model) + 1), response)])
     blocks = chain.matrix.ravel().take(cells(index, response + 1), mode="clip")
-    blocks, cost = _apart(blocks, chain.step), chain.cost
+    blocks, cost = apart(blocks, chain.step), chain.cost
     for columns in rules.columns.T:
         pivot, column = blocks[0, 0], blocks[0, 1:]
         cost += _cost_of_flip(prior, pivot, padded.offsets[:, 0, 0].take(columns, mode="clip"))
         blocks = blocks[1:, 1:] - (column / pivot)[:, None] * column
     scores = prior.score(cost[None], blocks[0], padded.constants)[0]
-    scores = _apart(scores, chain.step)
+    scores = apart(scores, chain.step)
 
     size = model.sum()
     leaving = rules.by_size[size - 1] - jnp.where(model, rules.log_odds, 0)
@@ -143,7 +144,7 @@ def _log_odds_of_flips(prior: Any, rules: Rules, padded: Problem, chain: _Chain)
     if rules.requires is not None:
         blocked = jnp.where(model, model @ rules.requires, rules.requires @ ~model) > 0
         odds = jnp.where(blocked, -jnp.inf, odds)
-    return _apart(odds + scores[:-1] - scores[-1], chain.step)
+    return apart(odds + scores[:-1] - scores[-1], chain.step)
 
 
 def _cost_of_flip(prior: Any, pivot: jax.Array, offset: jax.Array) -> jax.Array:
@@ -158,19 +159,6 @@ def _sweep(matrix: jax.Array, column: jax.Array) -> jax.Array:
     row = lax.dynamic_index_in_dim(matrix, column, keepdims=False)
     pivot = row[column]
     row -= jnp.sign(pivot) * (jnp.arange(len(row)) == column)
-    row, scaled, corner, matrix = _apart((row, row / pivot, -1 / pivot, matrix), column)
-    matrix = _apart(matrix - scaled[:, None] * row, column)
+    row, scaled, corner, matrix = apart((row, row / pivot, -1 / pivot, matrix), column)
+    matrix = apart(matrix - scaled[:, None] * row, column)
     return lax.dynamic_update_slice(matrix, corner[None, None], (column, column))
-
-
-def _apart(values: Any, natural: jax.Array) -> Any:
-    """The same values, through a loop that never runs, since `natural` is not negative.
-
-    XLA would fuse their computation into each use of them, repeating it, and on a CPU the fused
-    loops are not vectorised. It removes its own optimisation barrier before it fuses.
-    """
-
-    def never(values: Any) -> Any:
-        return lax.fori_loop(0, -natural, lambda _, each: jax.tree.map(jnp.negative, each), values)
-
-    return lax.platform_dependent(values, cpu=never, default=lambda values: values)

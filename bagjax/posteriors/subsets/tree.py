@@ -7,13 +7,14 @@ not grow with the number of models. The same code runs in NumPy where compiling 
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
+from itertools import pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
 from jax import lax
 
-from bagjax import runtime
+from bagjax import fastmath, runtime
 from bagjax.posteriors.subsets.found import Found, systematic
 from bagjax.posteriors.subsets.gram import Partial, Problem
 from bagjax.posteriors.subsets.priors import CoefficientPrior
@@ -48,8 +49,31 @@ class Subsets(NamedTuple):
         return Subsets(*sums, self.has | other.has, self.needs | other.needs)
 
     def log_prior(self, by_size: Any) -> Any:
-        xp = self.log_odds.__array_namespace__()
-        return xp.where(self.needs & ~self.has, -np.inf, self.log_odds + by_size[self.size])
+        return np.where(self.needs & ~self.has, -np.inf, self.log_odds + by_size[self.size])
+
+
+class _Inside(NamedTuple):
+    """The subsets within any block, shaped (late subset, early subset)."""
+
+    log_prior: Any  #: With a leading axis over the size of the block's own subset.
+    has: Any
+    needs: Any  #: None if no term requires another.
+    late_sizes: Any  #: (size, late subset): 1 where the subset has that size.
+    total_sizes: Any  #: The same from a late size and an early subset, to their joint size.
+
+    @classmethod
+    def of(cls, space: Space, early: Subsets, late: Subsets) -> "_Inside":
+        both = early.joined(_pick(late, np.s_[:, None]))
+        most, most_late = int(both.size.max()), int(late.size.max())
+        outside = np.arange(space.num_terms - most + 1)[:, None, None]
+        totals = (np.arange(most_late + 1)[:, None] + early.size).ravel()
+        return cls(
+            both.log_odds + space.by_size[outside + both.size],
+            both.has,
+            both.needs if space.requires.any() else None,
+            np.eye(most_late + 1)[:, late.size],
+            np.eye(most + 1)[totals],
+        )
 
 
 @dataclass(frozen=True, eq=False)
@@ -73,15 +97,11 @@ class Tree:
 
     def explore(self, problem: Problem, places: np.ndarray, device: Any) -> Found:
         """`places` are the shares of each replicate's mass at which to draw models."""
-        space, (first, leaves) = self.space, self._edges
-        blocks = Subsets.of(space, range(first))
-        early, late = (
-            Subsets.of(space, range(*ends)) for ends in ((first, leaves), (leaves, space.num_terms))
-        )
+        space, first, (blocks, early, late) = self.space, self._edges[0], self._subsets
         cut = sum(space.widths[:first])
         roots = _branch(problem.root, space.widths[:first], problem.offsets[:cut], self.prior)
         inner = Problem(roots, problem.offsets[cut:], problem.constants)
-        top, by_early, by_late, by_size = self._sums(inner, blocks, early, late, device)
+        top, by_early, by_late, by_size = self._sums(inner, blocks, device)
 
         peak = top.max(0)
         weights = np.exp(top - peak)
@@ -102,7 +122,7 @@ class Tree:
         cells, within = systematic(masses.reshape(len(total), -1), places)
         block, row = np.divmod(cells, len(early.size))
         stems = _pick(blocks, block).joined(_pick(early, row))
-        leaf = self._draw_leaves(inner, block, stems, late, within)
+        leaf = self._draw_leaves(inner, block, stems, within)
         return Found(
             np.asarray(inclusion),
             sizes,
@@ -120,15 +140,23 @@ class Tree:
         count = self.space.num_terms
         return (count - _BLOCK_TERMS) * self._compiles, max(count - _LEAF_TERMS, 0)
 
+    @cached_property
+    def _subsets(self) -> list[Subsets]:
+        """Of the terms that make blocks, of the early terms within one, and of the late."""
+        edges = 0, *self._edges, self.space.num_terms
+        return [Subsets.of(self.space, range(*ends)) for ends in pairwise(edges)]
+
+    @cached_property
+    def _inside(self) -> _Inside:
+        return _Inside.of(self.space, *self._subsets[1:])
+
     def _bits(self, has: np.ndarray) -> np.ndarray:
         return (has[..., None] >> np.arange(self.space.num_terms)) & 1 > 0
 
-    def _sums(
-        self, inner: Problem, blocks: Subsets, early: Subsets, late: Subsets, device: Any
-    ) -> Any:
+    def _sums(self, inner: Problem, blocks: Subsets, device: Any) -> Any:
         """The results of `_block`, with a leading axis over blocks."""
         static: Any = self.space.widths[self._edges[0] :], type(self.prior)
-        shared: Any = inner.offsets, inner.constants, early, late, self.space.by_size
+        shared: Any = inner.offsets, inner.constants, self._inside
         if not self._compiles:
             block: Any = partial(_block, *(static + shared))
             return [each[None] for each in block((inner.root, blocks))]
@@ -141,25 +169,27 @@ class Tree:
         return runtime.call((_block, static), every_block, device, shared, (roots, blocks))
 
     def _draw_leaves(
-        self, inner: Problem, block: np.ndarray, stems: Subsets, late: Subsets, within: np.ndarray
+        self, inner: Problem, block: np.ndarray, stems: Subsets, within: np.ndarray
     ) -> np.ndarray:
         """For each drawn subset of the earlier terms, one of the last terms."""
         (first, leaves), widths = self._edges, self.space.widths
-        lanes = np.arange(len(block))[:, None]
+        # Draws come in order, so repeats are neighbours, and each is worked out once.
+        lanes, place = np.arange(len(block))[:, None], np.zeros_like(block)
+        place[:, 1:] = np.cumsum(np.diff(stems.has) != 0, axis=1)
+        distinct = np.zeros((len(block), place.max() + 1), int)
+        distinct[lanes, place] = np.arange(block.shape[1])
+        stems, block = _pick(stems, (lanes, distinct)), block[lanes, distinct]
+
         state, offsets = Partial(*(each[..., lanes, block] for each in inner.root)), inner.offsets
-        for term in range(first, leaves):
-            options = (
-                state.including(offsets[: widths[term]], self.prior),
-                state.excluding(widths[term]),
-            )
+        for term, width in enumerate(widths[first:leaves], first):
+            options = state.including(offsets[:width], self.prior), state.excluding(width)
             state = Partial(*map(partial(np.where, stems.has >> term & 1), *options))
-            offsets = offsets[widths[term] :]
-        scores = _branch(state, widths[leaves:], offsets, self.prior).score(
-            inner.constants, self.prior
-        )
-        prior = stems.joined(_pick(late, np.s_[:, None, None])).log_prior(self.space.by_size)
-        scores = np.moveaxis(scores.reshape(len(block), -1, block.shape[1]), 1, 0) + prior
-        ends = np.cumsum(np.exp(scores - scores.max(0)), axis=0)
+            offsets = offsets[width:]
+        state = _branch(state, widths[leaves:], offsets, self.prior)
+        scores = state.score(inner.constants, self.prior).reshape(len(block), -1, block.shape[1])
+        models = stems.joined(_pick(self._subsets[2], np.s_[:, None, None]))
+        scores = np.moveaxis(scores, 1, 0) + models.log_prior(self.space.by_size)
+        ends = np.cumsum(np.exp(scores - scores.max(0)), axis=0)[:, lanes, place]
         return (ends <= within * ends[-1]).sum(0)
 
 
@@ -181,25 +211,22 @@ def _block(
     prior: Any,
     offsets: Any,
     constants: Any,
-    early: Subsets,
-    late: Subsets,
-    by_size: Any,
+    inside: _Inside,
     block: tuple[Partial, Subsets],
 ) -> tuple[Any, ...]:
     """The largest log weight; and the weights over it, summed by early and late subset and size."""
     root, stem = block
-    xp = root.cost.__array_namespace__()
+    xp, (late, early) = root.cost.__array_namespace__(), inside.log_prior.shape[1:]
     scores = _branch(root, widths, offsets, prior).score(constants, prior)
-    scores = scores.reshape(-1, len(late.size), len(early.size))
-    scores = scores + stem.joined(early).joined(_pick(late, np.s_[:, None])).log_prior(by_size)
-    top = scores.max((1, 2)).clip(-1e300)
+    scores = scores.reshape(-1, late, early) + inside.log_prior[stem.size] + stem.log_odds
+    if inside.needs is not None:
+        scores = xp.where((stem.needs | inside.needs) & ~(stem.has | inside.has), -np.inf, scores)
+    # XLA vectorises these pairwise maxima and products, but not its own reductions.
+    top = scores = fastmath.apart(scores, stem.size)
+    while top.shape[1] > 1:
+        top = xp.maximum(*xp.split(top, 2, axis=1))
+    top = top.max((1, 2)).clip(-1e300)
     weights = xp.exp(scores - top[:, None, None])
-
-    def one_hot(sizes: Any, count: int) -> Any:
-        return (sizes[..., None] == np.arange(count)).astype(float)
-
-    late_sizes = len(late.size).bit_length()
-    by_late_size = one_hot(late.size, late_sizes).T @ weights
-    totals = one_hot(np.arange(late_sizes)[:, None] + early.size, len(widths) + 1)
-    sizes = (by_late_size[..., None] * totals).sum((1, 2))
-    return top, by_late_size.sum(1), weights.sum(2), sizes
+    by_late_size = inside.late_sizes @ weights
+    sizes = by_late_size.reshape(len(top), 1, -1) @ inside.total_sizes
+    return top, by_late_size.sum(1), weights @ np.ones(early), sizes[:, 0]
