@@ -15,6 +15,7 @@ from bagjax.posteriors.evidence.laplace import StandardModes, fit_modes
 from bagjax.posteriors.model.analysis import Survey, find_weighting
 from bagjax.posteriors.model.binding import Arrays
 from bagjax.posteriors.model.copies import Copies, densities
+from bagjax.posteriors.model.density import Density
 from bagjax.posteriors.model.effects import Family, find_families, own_latents
 from bagjax.posteriors.model.inputs import Inputs
 from bagjax.posteriors.model.new_data import NewData
@@ -37,6 +38,7 @@ class Job:
     kept: tuple[str, ...]  #: The sites whose draws the standard posterior keeps.
     settings: Settings
     _standard: StandardRun | StandardModes | None = field(default=None, init=False)
+    _made: dict[Resampler, tuple[Density, Density]] = field(default_factory=dict, init=False)
 
     @classmethod
     def of(
@@ -83,17 +85,17 @@ class Job:
     def compile(self, resampler: Resampler) -> None:
         """Compile the sampler for the standard fit, which `solve` would otherwise wait for."""
         if self.samples:
-            whole = densities(self.weighting, self.units, self.families, resampler)[0]
+            whole = self._densities(resampler)[0]
             programs = Programs(self.settings, resampler.num_bootstraps)
             programs.compile(whole, self.settings.num_chains, np.ones(self.units.count, np.int32))
 
     def check(self, resampler: Resampler) -> None:
         """Refuse now a resampler that `solve` would refuse."""
-        densities(self.weighting, self.units, self.families, resampler)
+        self._densities(resampler)
 
     def solve(self, resampler: Resampler, indices: range, progress: bool) -> Solutions:
         """Some replicates. The first call fits the standard posterior too."""
-        whole, density = densities(self.weighting, self.units, self.families, resampler)
+        whole, density = self._densities(resampler)
         bagged = tuple(name for name in self.kept if name not in density.moving)
         if not (bagged or self.settings.evidence):
             raise ValueError(
@@ -113,6 +115,11 @@ class Job:
         solved = posterior.run(resampler.counts, indices, "replicates" if progress else None)
         return solved | {"draws": {name: solved["draws"][name] for name in bagged}}
 
+    def _densities(self, resampler: Resampler) -> tuple[Density, Density]:
+        if resampler not in self._made:
+            self._made[resampler] = densities(self.weighting, self.units, self.families, resampler)
+        return self._made[resampler]
+
     def new_data(self, data: Any) -> NewData:
         if not self._stands_alone:
             raise ValueError(
@@ -127,7 +134,7 @@ class Job:
         if not (self.families and self.weighting.terms_stand_alone):
             return self.weighting.terms_stand_alone
         usual = Resampler(self.units.count, 5, self.units.count, seed=0)
-        density = densities(self.weighting, self.units, self.families, usual)[1]
+        density = self._densities(usual)[1]
         return isinstance(density, Copies) and density.units_stand_alone
 
     def signature(self, point: Arrays) -> np.ndarray | None:

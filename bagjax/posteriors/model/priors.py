@@ -59,11 +59,11 @@ def check_prior(weighting: Weighting, prior_sites: Any) -> list[str]:
                 unchecked.append(name)
         return found
 
-    with runtime.precision():
-        arguments = weighting.point, binding.traced
-        found = jax.device_get(
-            runtime.compiled_by_content(measure, *arguments, quick=True)(*arguments)
-        )
+    arguments, found = (weighting.point, binding.traced), {}
+    with runtime.TRACING, runtime.precision():
+        if jax.eval_shape(measure, *arguments):  # Most models leave nothing to compute.
+            program = runtime.compiled_by_content(measure, *arguments, quick=True)
+            found = jax.device_get(program(*arguments))
     for (kind, name), value in found.items():
         if kind == "scale" and (value != 1).any():
             raise Unsupported(
@@ -75,7 +75,7 @@ def check_prior(weighting: Weighting, prior_sites: Any) -> list[str]:
                 f"The prior of site {name!r} does not integrate to 1 over its support. {_WHY} Use "
                 "a normalised distribution, such as a truncated or folded one."
             )
-    return unchecked
+    return list(dict.fromkeys(unchecked))
 
 
 def refuse_interchangeable_components(weighting: Weighting) -> None:

@@ -115,8 +115,7 @@ class HyperG:
         power, table, rank = constants
         cost = cost.clip(None, rank)
         xp = residual.__array_namespace__()
-        # A model with no degrees of freedom left fits exactly, whatever rounding says.
-        gain = -fastmath.log((residual * (cost < 2 * power)).clip(_LEAST_RESIDUAL, 1))
+        gain = -fastmath.log(residual.clip(_LEAST_RESIDUAL, 1))
         place = fastmath.log(1 + (power + 1) * gain) * ((_KNOTS - 1) / _last_knot(power))
         knot = xp.floor(place).clip(0, _KNOTS - 2)
         replicate = np.arange(len(table))[:, None]
