@@ -4,7 +4,9 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from bagjax.checkpoint import CheckpointWarning as CheckpointWarning
     from bagjax.checks import ConvergenceWarning as ConvergenceWarning
+    from bagjax.formulas.formula import formula as formula
     from bagjax.posteriors.subsets.priors import GPrior as GPrior
     from bagjax.posteriors.subsets.priors import HyperG as HyperG
     from bagjax.posteriors.subsets.priors import NormalInverseGamma as NormalInverseGamma
@@ -29,6 +31,7 @@ _HOMES = {
     "BaggedFit": "results.bagged",
     "BaggedSelection": "results.selection",
     "BetaBinomial": "posteriors.subsets.space",
+    "CheckpointWarning": "checkpoint",
     "ConvergenceWarning": "checks",
     "GPrior": "posteriors.subsets.priors",
     "HyperG": "posteriors.subsets.priors",
@@ -38,6 +41,7 @@ _HOMES = {
     "StandardSelection": "results.selection",
     "average": "verbs.average",
     "bag": "verbs.bag",
+    "formula": "formulas.formula",
     "load": "results.loading",
     "overlap": "results.overlap",
     "select": "verbs.select",

@@ -1,20 +1,29 @@
 """The `bagjax` command. It loads JAX only once there is work to do."""
 
-import warnings
+import os
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
-from bagjax import __version__
-from bagjax.checks import ConvergenceWarning
+import bagjax
 
-app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
+_EXTRAS = ("arviz", "distributed", "openpyxl", "pyarrow")
+
+app = typer.Typer(
+    add_completion=False,
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
 
 
 def _show_version(asked: bool) -> None:
     if asked:
-        typer.echo(f"bagjax {__version__}")
+        typer.echo(f"bagjax {bagjax.__version__}")
         raise typer.Exit
 
 
@@ -27,31 +36,100 @@ def main(
     """Bagged Bayesian posteriors, which stay trustworthy when the model is wrong."""
 
 
+ConfigFile = Annotated[Path, typer.Argument(help="A YAML file that describes the task.")]
+Overrides = Annotated[
+    list[str] | None,
+    typer.Option("--set", metavar="KEY=VALUE", help="Override a key of the config."),
+]
+
+
 @app.command()
 def run(
-    config: Annotated[Path, typer.Argument(help="A YAML file that describes the task.")],
+    config: ConfigFile,
     out: Annotated[Path, typer.Option(help="The folder to write results to.")],
-    overrides: Annotated[
-        list[str] | None,
-        typer.Option("--set", metavar="KEY=VALUE", help="Override a key of the config."),
-    ] = None,
+    overrides: Overrides = None,
     overwrite: Annotated[
-        bool, typer.Option("--overwrite", help="Replace the result of a different run in --out.")
+        bool, typer.Option("--overwrite", help="Replace the work of a different run in --out.")
     ] = False,
+    scheduler: Annotated[
+        str | None, typer.Option(metavar="ADDRESS", help="Do the work on this Dask cluster.")
+    ] = None,
 ) -> None:
-    """Run the task in a config, and write its summary, plot and result to a folder."""
-    from bagjax.config import read_config
+    """Run a config, and write its summary, report and result. The same command again resumes."""
+    with _reporting_errors(f"What was done is kept in {out}. Run the same command to go on."):
+        experiment = _read(config, overrides)
+        from bagjax.tasks import folder, session, sweep
 
+        with session.session(experiment.device, scheduler) as executor:
+            if experiment.is_sweep:
+                statuses = set(
+                    sweep.run_sweep(experiment, out, overwrite, executor, typer.echo)["status"]
+                )
+            else:
+                view = folder.run_in(out, experiment.runs[0][1], overwrite, executor)
+                statuses = {"failed checks" if view.problems else "ok"}
+                typer.echo(repr(view.result))
+    typer.echo(f"Wrote {out}")
+    raise typer.Exit(1 if "error" in statuses else 3 if "failed checks" in statuses else 0)
+
+
+@app.command()
+def check(config: ConfigFile, overrides: Overrides = None) -> None:
+    """Check a config, its data and its model, without running it."""
+    with _reporting_errors():
+        experiment = _read(config, overrides)
+        from bagjax.tasks import session
+
+        with session.session(experiment.device):
+            for _, each in experiment.runs:
+                session.check(each)
+    typer.echo(f"{config} is ready: {len(experiment.runs)} run(s).")
+
+
+@app.command()
+def show(
+    path: Annotated[Path, typer.Argument(help="A saved result, or an output folder.")],
+) -> None:
+    """Print a saved result."""
+    with _reporting_errors():
+        typer.echo(repr(bagjax.load(path)))
+
+
+@app.command()
+def info() -> None:
+    """Say which devices and versions were found."""
+    from importlib import metadata
+
+    from bagjax import runtime
+    from bagjax.tasks.session import cache_folder
+
+    lines = {"bagjax": bagjax.__version__, "python": sys.version.split()[0]}
+    for name in ("jax", "jaxlib", "numpyro", "numpy", "pandas", "formulae", *_EXTRAS):
+        found = next(metadata.distributions(name=name), None)  # type: ignore[call-overload]
+        lines[name] = found.version if found else "not installed"
+    lines["devices"] = ", ".join(
+        f"{each.platform} {each.device_kind}" for each in runtime.devices()
+    )
+    lines |= {"cores": str(runtime.num_cores()), "program cache": str(cache_folder() or "off")}
+    typer.echo("\n".join(f"{name:<14}{value}" for name, value in lines.items()))
+
+
+def _read(config: Path, overrides: list[str] | None) -> Any:
+    from bagjax.config import read_experiment
+
+    experiment = read_experiment(config, overrides or [])
+    if experiment.device == "cpu" and "jax" not in sys.modules:
+        os.environ["JAX_PLATFORMS"] = "cpu"  # This process then leaves the GPUs to others.
+    return experiment
+
+
+@contextmanager
+def _reporting_errors(if_interrupted: str = "") -> Iterator[None]:
     try:
-        settings = read_config(config, overrides or [])
-        from bagjax.tasks import run_task
-
-        # The printed result carries the same account of any failures.
-        with warnings.catch_warnings(action="ignore", category=ConvergenceWarning):
-            result = run_task(settings, out, overwrite)
-    except (ValueError, OSError) as error:
+        yield
+    except (ValueError, OSError, MemoryError, UserWarning) as error:
         typer.echo(f"Error: {error}", err=True)
         raise typer.Exit(1) from error
-    typer.echo(f"{result!r}\nWrote {out}")
-    if result.problems or result.standard.problems:
-        raise typer.Exit(3)
+    except KeyboardInterrupt:
+        typer.echo(f"Stopped. {if_interrupted}", err=True)
+        raise typer.Exit(130) from None

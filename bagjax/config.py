@@ -1,32 +1,40 @@
 """Experiment files: read, overridden and validated before any work."""
 
+import itertools
+import math
 from collections.abc import Sequence
+from copy import deepcopy
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, ClassVar, Literal, Self
+from typing import Annotated, Any, ClassVar, Literal, Self
 
 import msgspec
 import yaml
+from msgspec import Meta
+from msgspec.structs import replace
 
 from bagjax.checks import one_of, probability, suggest
 
 Names = str | list[str] | None
+Count = Annotated[int, Meta(ge=1)]
+Share = Annotated[float, Meta(gt=0, lt=1)]
+_MOST_RUNS = 10_000
 
 
 class Config(msgspec.Struct, frozen=True, kw_only=True, tag_field="task"):
     """The keys of every task. A setting left as None takes the verb's default."""
 
     #: Keys that say what to fit or how to report it, and are not keywords of the verb.
-    OWN: ClassVar[tuple[str, ...]] = ("data", "level", "clusters", "strata")
+    OWN: ClassVar[tuple[str, ...]] = ("data", "level", "device")
 
     data: str
     level: float = 0.9
-    num_bootstraps: int = 100
-    bootstrap_size: int | str | None = None
-    clusters: str | None = None
-    strata: str | None = None
-    block_length: int | None = None
-    seed: int = 0
+    num_bootstraps: Count = 100
+    bootstrap_size: Count | str | None = None
+    block_length: Count | None = None
+    seed: Annotated[int, Meta(ge=0)] = 0
     progress: bool = True
+    device: Literal["auto", "cpu", "gpu"] = "auto"
 
     @property
     def keywords(self) -> dict[str, Any]:
@@ -34,92 +42,248 @@ class Config(msgspec.Struct, frozen=True, kw_only=True, tag_field="task"):
         given = msgspec.structs.asdict(self)
         return {k: v for k, v in given.items() if k not in self.OWN and v is not None}
 
+    @property
+    def files(self) -> list[tuple[str, str]]:
+        """The role and path of each file that it reads."""
+        return [("data", self.data)]
+
     def located(self, folder: Path) -> Self:
         """With absolute paths in place of those that are relative to the folder."""
-        return msgspec.structs.replace(self, data=_absolute(folder, self.data))
+        return replace(self, data=_absolute(folder, self.data))
 
 
-class Sampled(Config, frozen=True, kw_only=True):
+class Tabular(Config, frozen=True, kw_only=True):
+    """The keys of the tasks whose data are a table."""
+
+    OWN = (*Config.OWN, "sheet", "drop_missing", "factors", "clusters", "strata", "formula")
+
+    sheet: str | None = None
+    drop_missing: bool = False
+    factors: list[str] = []
+    clusters: str | None = None
+    strata: str | None = None
+
+
+class Sampled(Tabular, frozen=True, kw_only=True):
     """The keys of the tasks that fit NumPyro models."""
 
-    OWN = (*Config.OWN, "model", "models", "columns", "arguments")
+    OWN = (*Tabular.OWN, "model", "models", "columns", "arguments", "family", "priors", "unit")
 
     columns: dict[str, str | list[str]] = {}
     arguments: dict[str, Any] = {}
+    family: str | None = None
+    priors: dict[str, str] = {}
+    unit: Literal["rows", "trials"] | None = None
     plate: str | None = None
     sites: Names = None
     prior_sites: Names = None
     deterministic: Names = None
-    num_draws: int | None = None
-    target_ess: int | None = None
-    num_chains: int | None = None
-    num_standard_draws: int | None = None
-    target_accept: float | None = None
-    precision: str | None = None
-    vmap_width: int | None = None
+    num_draws: Count | None = None
+    target_ess: Count | None = None
+    num_chains: Count | None = None
+    num_standard_draws: Count | None = None
+    target_accept: Share | None = None
+    precision: Literal["float64", "float32"] | None = None
+    vmap_width: Count | None = None
+
+    @property
+    def functions(self) -> dict[str, str]:
+        """Models by name, each as "file.py:function"."""
+        raise NotImplementedError
+
+    @property
+    def formulas(self) -> "dict[str, str | Formula]":
+        raise NotImplementedError
+
+    @property
+    def files(self) -> list[tuple[str, str]]:
+        models = dict.fromkeys(each.rpartition(":")[0] for each in self.functions.values())
+        return [*super().files, *(("model", file) for file in models)]
+
+    def _check_models(self, key: str) -> None:
+        if bool(self.functions) == bool(self.formulas):
+            raise ValueError(f"Give either 'formula' or {key!r}")
+        unused = (
+            ("columns", "arguments") if self.formulas else ("family", "priors", "unit", "factors")
+        )
+        for name in filter(lambda name: getattr(self, name), unused):
+            raise ValueError(f"{name!r} has no use with {'formula' if self.formulas else key!r}")
+
+
+class Formula(msgspec.Struct, frozen=True, forbid_unknown_fields=True, omit_defaults=True):
+    """One of several formulas, with settings of its own."""
+
+    formula: str
+    family: str | None = None
+    priors: dict[str, str] = {}
 
 
 class BagConfig(Sampled, frozen=True, kw_only=True, tag="bag"):
-    model: str
-    bootstrap_size: int | str = "N"
-    target_mcse: float | None = None
-    max_bootstraps: int | None = None
+    formula: str | None = None
+    model: str | None = None
+    bootstrap_size: Count | str = "N"
+    target_mcse: Share | None = None
+    max_bootstraps: Count | None = None
+
+    def __post_init__(self) -> None:
+        self._check_models("model")
+
+    @property
+    def functions(self) -> dict[str, str]:
+        return {"": self.model} if self.model else {}
+
+    @property
+    def formulas(self) -> dict[str, str | Formula]:
+        return {"": self.formula} if self.formula else {}
 
     def located(self, folder: Path) -> Self:
-        return msgspec.structs.replace(super().located(folder), model=_function(folder, self.model))
+        return replace(super().located(folder), model=self.model and _function(folder, self.model))
 
 
 class AverageConfig(Sampled, frozen=True, kw_only=True, tag="average"):
-    models: dict[str, str]
+    formula: dict[str, str | Formula] = {}
+    models: dict[str, str] = {}
     prior: dict[str, float] | list[float] | None = None
     evidence: Literal["bridge", "laplace"] | None = None
 
+    def __post_init__(self) -> None:
+        self._check_models("models")
+
+    @property
+    def functions(self) -> dict[str, str]:
+        return self.models
+
+    @property
+    def formulas(self) -> dict[str, str | Formula]:
+        return self.formula
+
     def located(self, folder: Path) -> Self:
         models = {name: _function(folder, each) for name, each in self.models.items()}
-        return msgspec.structs.replace(super().located(folder), models=models)
+        return replace(super().located(folder), models=models)
 
 
-TASKS: dict[str, type[Config]] = {"bag": BagConfig, "average": AverageConfig}
+class SelectConfig(Tabular, frozen=True, kw_only=True, tag="select"):
+    formula: str
+    prior: str | None = None  #: Such as "GPrior(g=100)".
+    inclusion_prior: float | dict[str, float] | str | None = None
+    max_size: Count | None = None
+    always: Names = None
+    groups: dict[str, list[str]] | None = None
+    requires: dict[str, str | list[str]] | None = None
+    intercept: bool | None = None
+    standardize: bool | None = None
+    method: Literal["auto", "enumerate", "mcmc"] | None = None
+    mcmc_error: Share | None = None
+
+
+TASKS: dict[str, type[Config]] = {
+    "bag": BagConfig,
+    "average": AverageConfig,
+    "select": SelectConfig,
+}
+
+
+@dataclass(frozen=True)
+class Experiment:
+    """One run, or the grid of a sweep."""
+
+    runs: list[tuple[dict[str, Any], Config]]  #: Each with the swept values that make it.
+
+    @property
+    def is_sweep(self) -> bool:
+        return bool(self.runs[0][0])
+
+    @property
+    def device(self) -> str:
+        return self.runs[0][1].device
 
 
 class _Loader(yaml.SafeLoader):
-    """YAML lets a repeated key silently replace the first."""
+    """YAML lets a repeated key silently replace the first, and reads the key "on" as true."""
 
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> Any:
         keys = [key.value for key, _ in node.value]
         for key, _ in node.value:
             if keys.count(key.value) > 1:
                 raise yaml.YAMLError(f"the key {key.value!r} is given more than once")
+            if isinstance(key, yaml.ScalarNode) and key.value != "<<":
+                key.tag = "tag:yaml.org,2002:str"
         return super().construct_mapping(node, deep)
 
 
-def read_config(path: Path, overrides: Sequence[str] = ()) -> Config:
-    """The config with its paths made absolute. Those in it are relative to its own folder."""
+def read_experiment(path: Path, overrides: Sequence[str] = ()) -> Experiment:
+    """Every run's config, with absolute paths. Those in the file are relative to its folder."""
     if not path.is_file():
         raise FileNotFoundError(f"There is no config file at {path}. Check the path.")
     entries = _parse(path.read_bytes(), str(path))
     if not isinstance(entries, dict):
         raise ValueError(f"{path} must hold lines of 'key: value', such as 'task: bag'.")
     for override in overrides:
-        key, equals, value = override.partition("=")
+        key, equals, value = (part.strip() for part in override.partition("="))
         if not equals:
             raise ValueError(f"--set takes KEY=VALUE, such as --set seed=1, not {override!r}.")
-        entries[key.strip()] = _parse(value, f"--set {key}")
+        _set(entries, key, _parse(value, f"--set {key}"))
+        if isinstance(entries.get("sweep"), dict):
+            entries["sweep"].pop(key, None)
+    sweep = entries.pop("sweep", None) or {}
+    if not (isinstance(sweep, dict) and all(isinstance(v, list) and v for v in sweep.values())):
+        raise ValueError(
+            f"{path}: sweep must give each key a list of values, as in 'seed: [0, 1]'."
+        )
+    if fixed := {"task", "device"} & sweep.keys():
+        raise ValueError(f"{path}: a sweep cannot vary {fixed.pop()!r}. Write a config for each.")
+    if (count := math.prod(map(len, sweep.values()))) > _MOST_RUNS:
+        raise ValueError(f"{path}: the sweep has {count} runs, and the limit is {_MOST_RUNS}.")
+    runs = []
+    for values in itertools.product(*sweep.values()):
+        point, own = dict(zip(sweep, values, strict=True)), deepcopy(entries)
+        for key, value in point.items():
+            _set(own, key, value)
+        runs.append(
+            (
+                point,
+                _validated(own, f"{path} at {point}" if point else str(path)).located(path.parent),
+            )
+        )
+    for role, file in dict.fromkeys(each for _, config in runs for each in config.files):
+        if not Path(file).is_file():
+            raise FileNotFoundError(
+                f"There is no {role} file at {file}. Paths in a config are relative to its folder."
+            )
+    return Experiment(runs)
+
+
+def as_entries(config: Config) -> dict[str, Any]:
+    """The keys that are set."""
+    quiet = {"device": "auto", "drop_missing": False}
+    entries = msgspec.to_builtins(config).items()
+    return {k: v for k, v in entries if v not in (None, {}, []) and quiet.get(k, []) != v}
+
+
+def _validated(entries: dict[str, Any], origin: str) -> Config:
     kind = TASKS[one_of("task", entries.get("task"), TASKS)]
     for key in entries.keys() - {"task", *kind.__struct_fields__}:
-        hint = suggest(str(key), kind.__struct_fields__)
-        raise ValueError(f"{path} has the unknown key {key!r}. {hint}")
+        hint = suggest(str(key), [*kind.__struct_fields__, "sweep"])
+        raise ValueError(f"{origin} has the unknown key {key!r}. {hint}")
     try:
         config = msgspec.convert(entries, kind, strict=False)
     except msgspec.ValidationError as error:
-        raise ValueError(f"{path}: {str(error).replace('`$.', '`')}.") from None
+        cause, _, place = str(error).partition(" - at `$.")
+        where = f", {place.strip('`')}" if place else ""
+        raise ValueError(f"{origin}{where}: {cause}. docs/command.md lists the keys.") from None
     probability("level", config.level)
-    return config.located(path.parent)
+    return config
 
 
-def as_yaml(config: Config) -> str:
-    entries = {k: v for k, v in msgspec.to_builtins(config).items() if v not in (None, {})}
-    return yaml.safe_dump(entries, sort_keys=False, allow_unicode=True)
+def _set(entries: dict[str, Any], key: str, value: Any) -> None:
+    """A key such as "priors.x" is an entry of a mapping."""
+    outer, dot, inner = key.partition(".")
+    if not dot:
+        entries[key] = value
+    elif isinstance(entries.setdefault(outer, {}), dict):
+        entries[outer][inner] = value
+    else:
+        raise ValueError(f"{key!r} cannot be set, since {outer!r} is not a mapping.")
 
 
 def _absolute(folder: Path, name: str) -> str:

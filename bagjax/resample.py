@@ -189,6 +189,25 @@ class Resampling:
         }
         return replace(self, **found) if found else self
 
+    def on_rows(self, sources: np.ndarray | None) -> "Resampling":
+        """With labels for rows that each come from one of the labelled ones."""
+        given = {k: v for k in ("clusters", "strata") if (v := getattr(self, k)) is not None}
+        if sources is None or not given:
+            return self
+        labels: dict[str, Any] = {
+            k: np.asarray(v).take(sources, mode="clip") for k, v in given.items()
+        }
+        return replace(self, **labels)
+
+    def identity(self) -> dict[str, Any]:
+        """All that each replicate's counts depend on."""
+        labels = [
+            v if v is None else pd.factorize(np.asarray(v), sort=True)[0]
+            for v in (self.clusters, self.strata)
+        ]
+        drawn = self.counts, labels, self.block_length
+        return {"seed": self.seed, "bootstrap_size": str(self.bootstrap_size), "resampling": drawn}
+
     def units(self, unmasked: np.ndarray) -> Units:
         """The units of a data set, given which of its rows count."""
         labels = None

@@ -3,7 +3,6 @@
 import hashlib
 import os
 import re
-import sys
 import threading
 import uuid
 from collections import OrderedDict
@@ -11,10 +10,16 @@ from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import wraps
+from importlib import metadata
+from pathlib import Path
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 from jax.experimental.xla_metadata import set_xla_metadata
+
+from bagjax import __version__
+from bagjax.program_cache import ProgramCache
 
 #: Held while a model is traced: NumPyro's handler stack is shared by all threads.
 TRACING = threading.RLock()
@@ -32,9 +37,21 @@ _MATRIX = r"tensor<(1x)*(?!1x)\d+x(1x)*(?!1x)\d+x[^>]*>"
 _NEEDS_LIBRARIES = re.compile(
     rf"stablehlo\.(custom_call|sort|fft|convolution|dot_general.*: \({_MATRIX}, {_MATRIX}\))"
 )
+UNSHARED = "unshared-"
 _ONE_KERNEL = "xla_cpu_small_call"
 _MOST_PROGRAMS = 160
 _programs: OrderedDict[Hashable, _Entry] = OrderedDict()
+_disk: ProgramCache | None = None
+
+
+@contextmanager
+def keeping_programs_in(folder: Path | None) -> Iterator[None]:
+    global _disk
+    before, _disk = _disk, None if folder is None else ProgramCache(folder)
+    try:
+        yield
+    finally:
+        _disk = before
 
 
 @contextmanager
@@ -66,8 +83,8 @@ def host_cpu() -> Any:
 
 def versions() -> dict[str, str]:
     """What a result was computed with."""
-    found = {name: sys.modules[name].__version__ for name in ("bagjax", "jax", "numpyro", "numpy")}
-    return found | {"device": devices()[0].device_kind}
+    found = {name: metadata.version(name) for name in ("jax", "numpyro", "numpy")}
+    return {"bagjax": __version__} | found | {"device": devices()[0].device_kind}
 
 
 def num_cores() -> int:
@@ -85,8 +102,9 @@ def compiled(key: Hashable, lower: Callable[[], Any], device: Any, quick: bool =
         # The entry is made under the lock, but compiled outside it, so that devices overlap.
         key = (key, device)
         if key not in _programs:
+            stored = _disk and _disk.load(key[0], device)
             with jax.default_device(device):
-                _programs[key] = _Entry(lower(), threading.Lock())
+                _programs[key] = _Entry(None if stored else lower(), threading.Lock(), stored)
             if len(_programs) > _MOST_PROGRAMS:
                 _programs.popitem(last=False)
         _programs.move_to_end(key)
@@ -95,6 +113,8 @@ def compiled(key: Hashable, lower: Callable[[], Any], device: Any, quick: bool =
         if entry.program is None:
             entry.program = entry.lowered.compile(_compiler_options(entry.lowered, device, quick))
             entry.lowered = None
+            if _disk:
+                _disk.save(key[0], device, entry.program)
         return entry.program
 
 
@@ -107,34 +127,48 @@ def call(
 ) -> Any:
     """Run a function in float64, from NumPy to NumPy. `key` must tell it from all others."""
 
+    one_kernel = small_steps and device.platform == "cpu"
+
     def lower() -> Any:
-        if small_steps and device.platform == "cpu":
+        if one_kernel:
             return lower_as_one_kernel(function, *arguments)
         return jax.jit(function).lower(*arguments)
 
     with precision():
-        return jax.device_get(compiled((key, signature(arguments)), lower, device)(*arguments))
+        found = compiled((key, signature(arguments)), lower, device)(*arguments)
+    return jax.device_get(found[1] if one_kernel else found)
 
 
 def lower_as_one_kernel(function: Callable[..., Any], *arguments: Any) -> Any:
     """Lower a CPU program of many small steps so that they are not dispatched one by one.
 
     That makes a small model's sampler up to six times faster. JAX 0.12 does it unasked, and in
-    JAX 0.11 it fails for a model that looks up group effects.
+    JAX 0.11 it fails for a model that looks up group effects. The program returns a pair, whose
+    second is the function's result.
     """
-    plain = jax.jit(function)
+    leaves, structure = jax.tree.flatten(arguments)
 
-    @wraps(function)
-    def marked(*arguments: Any) -> Any:
-        (first, *rest), structure = jax.tree.flatten(plain(*arguments))
-        first = set_xla_metadata(first, inlineable="false", **{_ONE_KERNEL: "true"})
-        return jax.tree.unflatten(structure, [first, *rest])
+    @jax.jit
+    def kernel(filled: list[Any]) -> Any:
+        given = iter(filled)
+        whole = [next(given) if leaf.size else jnp.zeros(leaf.shape, leaf.dtype) for leaf in leaves]
+        # XLA aborts if a kernel has an argument that it turns out not to need, so each is read.
+        glimpse = jnp.stack([each.ravel()[0].astype(float) for each in filled])
+        return glimpse, function(*jax.tree.unflatten(structure, whole))
+
+    def lower(**marks: str) -> Any:
+        @wraps(function)
+        def marked(*arguments: Any) -> Any:
+            glimpse, found = kernel([leaf for leaf in jax.tree.leaves(arguments) if leaf.size])
+            return set_xla_metadata(glimpse, **marks), found
+
+        return jax.jit(marked).lower(*arguments)
 
     if jax.__version_info__ < (0, 11):
-        lowered = jax.jit(marked).lower(*arguments)
+        lowered = lower(inlineable="false", **{_ONE_KERNEL: "true"})
         if not _NEEDS_LIBRARIES.search(lowered.as_text()):
             return lowered
-    return plain.lower(*arguments)
+    return lower()
 
 
 def compiled_by_content(function: Callable[..., Any], *arguments: Any, quick: bool = False) -> Any:
@@ -149,7 +183,11 @@ def content_key(lowered: Any) -> str:
     """A function's identity would not do as a key: a global that it reads may have changed."""
     text = lowered.as_text() + str((lowered.in_tree, lowered.out_tree))
     # A callback's code is not in the text, so such a program is never shared.
-    return uuid.uuid4().hex if "callback" in text else hashlib.sha256(text.encode()).hexdigest()
+    return (
+        UNSHARED + uuid.uuid4().hex
+        if "callback" in text
+        else hashlib.sha256(text.encode()).hexdigest()
+    )
 
 
 def signature(arguments: Any) -> Hashable:

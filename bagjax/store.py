@@ -5,6 +5,7 @@ Nothing in it is pickled, so loading never runs code. docs/results.md describes 
 
 import json
 import os
+import tokenize
 import uuid
 import zipfile
 from collections.abc import Iterator
@@ -14,10 +15,21 @@ from typing import Any
 
 import numpy as np
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 #: The result's name inside a folder that the command writes.
 RESULT_FILE = "result.bagjax"
 _MANIFEST = "manifest.json"
+#: What the ZIP and array readers raise on bytes that have been changed.
+_DAMAGE = (
+    zipfile.BadZipFile,
+    LookupError,
+    TypeError,
+    ValueError,
+    EOFError,
+    RuntimeError,
+    SyntaxError,
+    tokenize.TokenError,
+)
 
 
 def write(path: str | os.PathLike[str], kind: str, content: dict[str, Any]) -> Path:
@@ -56,7 +68,9 @@ def read(path: str | os.PathLike[str]) -> tuple[str, dict[str, Any]]:
     def decode(node: dict[str, Any]) -> Any:
         if "array" in node:
             with archive.open(node["array"]) as member:
-                return np.lib.format.read_array(member, allow_pickle=False)
+                array = np.lib.format.read_array(member, allow_pickle=False)
+                member.read()  # The checksum is compared only at the end.
+            return array
         if "entries" in node:
             return {key: decode(entry) for key, entry in node["entries"].items()}
         return node["value"]
@@ -67,7 +81,7 @@ def read(path: str | os.PathLike[str]) -> tuple[str, dict[str, Any]]:
             if manifest["format"] == "bagjax" and manifest["version"] <= FORMAT_VERSION:
                 return manifest["kind"], decode(manifest["content"])
             version = manifest["version"]
-    except (zipfile.BadZipFile, KeyError, TypeError, ValueError, EOFError) as error:
+    except _DAMAGE as error:
         raise ValueError(
             f"{source} is damaged or is not a bagjax result ({error}). Copy or save it again."
         ) from error

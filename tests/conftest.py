@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 matplotlib.use("Agg")
+os.environ["BAGJAX_CACHE"] = ""
 # Test workers share one GPU, if there is one.
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 
@@ -67,3 +68,21 @@ def rscript():
         return np.array(done.stdout.splitlines()[-1].split(), float)
 
     return run
+
+
+@pytest.fixture
+def browser(tmp_path):
+    from selenium import webdriver
+
+    for program in ("chromium", "chromedriver"):
+        need_program(program, "chromium and chromium-driver")
+    options = webdriver.ChromeOptions()
+    options.binary_location = shutil.which("chromium")
+    quiet = ("background-networking", "component-update", "gpu", "quic", "sync")
+    for flag in ["--headless", "--no-first-run", *(f"--disable-{each}" for each in quiet)]:
+        options.add_argument(flag)
+    options.add_argument(f"--user-data-dir={tmp_path / 'profile'}")
+    if hasattr(os, "geteuid") and os.geteuid() == 0:
+        options.add_argument("--no-sandbox")
+    with webdriver.Chrome(options, webdriver.ChromeService(shutil.which("chromedriver"))) as driver:
+        yield driver

@@ -9,12 +9,15 @@ import numpy as np
 import numpyro.distributions as dist
 import pandas as pd
 import pytest
-from numpyro import deterministic, factor, handlers, plate, sample
+from numpyro import deterministic, factor, handlers, param, plate, sample
 from numpyro.distributions import constraints
 from scipy import special, stats
 
 import bagjax
 from bagjax import mismatch
+from bagjax.posteriors.model.analysis import Survey
+from bagjax.posteriors.model.observations import without_impossible_rows
+from bagjax.posteriors.model.rows import Choice
 from bagjax.results import ensemble
 from tests.support import average
 
@@ -85,6 +88,14 @@ def test_a_row_of_zero_density_takes_away_weight_only_where_it_is_drawn():
     assert "Row 3 has zero density" in repr(found)
     with pytest.raises(ValueError, match="Every model gives some row zero density"):
         exactly([positive, bounded], {"y": y})
+
+
+def test_a_bound_on_a_raw_scale_does_not_make_a_row_impossible():
+    def model(y):
+        sample("y", dist.Uniform(sample("low", dist.Normal(-5000, 30)), 100), obs=y)
+
+    survey = Survey.of(model, {"y": np.array([-4990.0, 0, 3, 200])}, Choice())
+    assert without_impossible_rows(survey)[1].tolist() == [False, False, False, True]
 
 
 # Joint normal models of x and y, which differ in the spread of x and the level of y.
@@ -171,6 +182,10 @@ def test_conditional_models_with_their_own_data_and_shared_parameters():
     weights = special.softmax((slope**2 * precision - np.log(precision)) / 2, axis=0)
     np.testing.assert_allclose(fit.replicate_weights, weights.T, atol=1e-6)
 
+    with pytest.raises(ValueError, match=r"'square'.*lack 'x'"):
+        fit.predict({"x": new})
+    assert len(fit.predict({"x": new, "square": {"x": new**2}}).mean) == 2
+
     shared = fit.parameters().loc["slope"]
     expected = np.average(slope[:2], 0, weights[:2]).mean()
     assert shared["mean"] == pytest.approx(expected, abs=4 * shared["sd"] / 30000**0.5)
@@ -242,8 +257,8 @@ def test_a_saved_average_opens_whole_and_predicts_again(joint_average, tmp_path)
     plt.close("all")
 
 
-def test_an_average_in_format_version_1_still_opens():
-    found = bagjax.load(Path(__file__).parent / "saved" / "v1-average.bagjax")
+def test_an_average_in_format_version_2_still_opens():
+    found = bagjax.load(Path(__file__).parent / "saved" / "v2-average.bagjax")
     np.testing.assert_allclose(
         found.replicate_weights.T, exact_joint(found.counts)[0][..., 0], rtol=1e-5
     )
@@ -272,6 +287,19 @@ class Logistic(dist.Distribution):
 
     def log_prob(self, value):
         return -2 * jnp.logaddexp((value - 300) / 2, (300 - value) / 2)
+
+
+class Doubled(dist.Normal):
+    def log_prob(self, value):
+        return super().log_prob(value) + np.log(2)
+
+
+def _two_shares(y):
+    components, w = (
+        dist.Normal(sample("mu", dist.Normal().expand([2]))),
+        sample("w", dist.Beta(1, 1)),
+    )
+    sample("y", dist.MixtureSameFamily(dist.Categorical(jnp.stack([w, 1 - w])), components), obs=y)
 
 
 def _with_prior(prior):
@@ -319,6 +347,13 @@ REFUSED = {
         "depends on the parameters",
     ),
     "discrete": (lambda y: sample("y", dist.Poisson(3), obs=y), "discrete in one"),
+    "param": (lambda y: sample("y", dist.Normal(param("m", 0.0)), obs=y), "numpyro.param"),
+    "unvalidated": (
+        lambda y: sample("y", dist.Uniform(0, 5, validate_args=False), obs=y),
+        "outside its support",
+    ),
+    "own likelihood": (lambda y: sample("y", Doubled(), obs=y), "does not integrate to 1"),
+    "w and 1 - w": (_two_shares, "can swap places"),
     "mixture": (_mixture, "can swap places"),
 }
 

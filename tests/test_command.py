@@ -1,14 +1,15 @@
+import os
 import shutil
 import subprocess
 import sys
 from pathlib import Path
 
+import jax
 import numpy as np
 import pandas as pd
 import pytest
 
 import bagjax
-from bagjax.readers.tables import read_table
 
 pytest.importorskip("msgspec")
 from typer.testing import CliRunner
@@ -62,13 +63,16 @@ def test_clusters_from_a_column_of_text(config):
 
 
 def test_another_run_is_not_overwritten_unasked(config):
-    assert run(config, "--set", "num_bootstraps=3").exit_code == 0
-    refused = run(config, "--set", "num_bootstraps=4")
-    assert refused.exit_code == 1
-    assert "--overwrite" in refused.output
-    assert bagjax.load(config.parent / "out").num_bootstraps == 3
-    assert run(config, "--set", "num_bootstraps=4", "--overwrite").exit_code == 0
-    assert bagjax.load(config.parent / "out").num_bootstraps == 4
+    out = config.parent / "out"
+    for count in (3, 5):  # More replicates extend a run.
+        assert run(config, "--set", f"num_bootstraps={count}").exit_code == 0
+    for changed in (["num_bootstraps=4"], ["num_bootstraps=5", "--set", "seed=1"]):
+        refused = run(config, "--set", *changed)
+        assert (refused.exit_code, "--overwrite" in refused.output) == (1, True)
+    assert (bagjax.load(out).num_bootstraps, bagjax.load(out).resampler.seed) == (5, 0)
+    assert run(config, "--set", *changed, "--overwrite").exit_code == 0
+    assert bagjax.load(out).resampler.seed == 1
+    assert "Bagged posterior: 5" in CliRunner().invoke(app, ["show", str(out)]).output
 
 
 def test_columns_arguments_and_site_names_that_look_like_formulas(tmp_path):
@@ -97,7 +101,7 @@ def test_columns_arguments_and_site_names_that_look_like_formulas(tmp_path):
     [
         ("num_bootstrap=3", "Did you mean 'num_bootstraps'"),
         ("num_bootstraps=many", "num_bootstraps"),
-        ("num_bootstraps=0", "num_bootstraps must be"),
+        ("num_bootstraps=0", "num_bootstraps: Expected `int` >= 1"),
         ("task=bake", "task"),
         ("level=90", "level must lie"),
         ("data=gone.csv", "no data file"),
@@ -105,6 +109,9 @@ def test_columns_arguments_and_site_names_that_look_like_formulas(tmp_path):
         ("model=quickstart/model.py:poisson", "no function 'poisson'"),
         ("columns={risk: risks}", "Did you mean 'risk'"),
         ("seed", "KEY=VALUE"),
+        ("formula=y~x", "either 'formula' or 'model'"),
+        ("sweep={seed: 3}", "list of values"),
+        ("sweep={seed: [1, -1]}", "{'seed': -1}, seed"),
         ("seed=[", "not valid YAML"),
         ("arguments={a: 1, a: 2}", "more than once"),
     ],
@@ -115,51 +122,84 @@ def test_bad_configs(config, override, message):
     assert message in result.output
 
 
+def test_a_gpu_that_is_absent_is_an_error(config):
+    result = CliRunner().invoke(app, ["check", str(config), "--set", "device=gpu"])
+    found = CliRunner().invoke(app, ["info"]).output
+    assert f"jax           {jax.__version__}" in found
+    absent = jax.default_backend() == "cpu"
+    assert (result.exit_code, "asks for a GPU" in result.output) == (absent, absent)
+
+
+@pytest.mark.parametrize("name", sorted(path.name for path in CONFIGS.glob("*.yaml")))
+def test_every_shipped_config_passes_its_check_without_sampling(name, compilations):
+    options = ["--set", "device=auto", "--set", "sweep={}"]
+    result = CliRunner().invoke(app, ["check", str(CONFIGS / name), *options])
+    assert result.exit_code == 0, result.output
+    assert "jit__advance" not in compilations
+
+
+def test_a_sweep_writes_one_table_and_compiles_once(config, compilations):
+    grid = "sweep={seed: [1, 2], bootstrap_size: [N, 2N, 0.001N]}"
+    result = run(config, "--set", grid, "--set", "num_bootstraps=3")
+    assert (result.exit_code, result.output.count("Choose a size")) == (1, 2)
+    table = pd.read_csv(config.parent / "out/summary.csv")
+    assert list(table)[:4] == ["seed", "bootstrap_size", "folder", "quantity"]
+    assert len(table) == 2 * 2 * 2
+    row = table.iloc[-1]
+    fit = bagjax.load(config.parent / "out" / row["folder"])
+    assert (fit.resampler.seed, fit.bootstrap_size) == (2, 600)
+    assert fit.summary().loc[row["quantity"], "mean"] == pytest.approx(row["mean"])
+    assert compilations.count("jit__advance") <= 2  # One for each size.
+
+
+def test_a_second_process_compiles_nothing(config, tmp_path):
+    code = (
+        "import sys, jax._src.compiler as c, bagjax.cli\n"
+        "if sys.argv.pop() == 'second': c.compile_or_get_cached = None\n"
+        "bagjax.cli.app()"
+    )
+    for turn in ("first", "second"):
+        command = [sys.executable, "-c", code, "run", config, "--out", tmp_path / turn, turn]
+        subprocess.run(
+            command,
+            check=True,
+            cwd=CONFIGS.parent,
+            env=os.environ | {"BAGJAX_CACHE": str(tmp_path / "cache")},
+        )
+    assert (
+        len({(tmp_path / turn / "summary.csv").read_bytes() for turn in ("first", "second")}) == 1
+    )
+
+
+def test_a_selection_and_its_report_in_a_browser(tmp_path, browser):
+    rng, name = np.random.default_rng(0), "=<img src=x onerror=alert(1)> é"
+    table = pd.DataFrame(
+        {name: rng.normal(size=60), "noise": rng.normal(size=60), "kind": ["None", "b"] * 30}
+    )
+    table["y"] = 2 * table[name] + rng.normal(size=60)
+    table.loc[7, "noise"] = np.nan
+    table.to_csv(tmp_path / "d.csv", index=False)
+    config = tmp_path / "c.yaml"
+    config.write_text("task: select\ndata: d.csv\nformula: y ~ .\nprior: GPrior(g=60)\n")
+    assert "row 9: column 'noise' has a missing value" in run(config).output
+    result = run(config, "--set", "drop_missing=true")
+    assert "Dropped 1 of 60 rows" in result.output
+    assert (
+        pd.read_csv(tmp_path / "out/summary.csv", index_col=0)["inclusion"].idxmax() == f"'{name}"
+    )
+
+    browser.get((tmp_path / "out/report.html").as_uri())
+    assert name in browser.find_element("id", "verdict").text
+    for table_id in ("summary", "mismatch", "coefficients"):
+        assert name in browser.find_element("id", table_id).text
+    assert [
+        width > 500
+        for width in browser.execute_script("return [...document.images].map(i => i.naturalWidth)")
+    ] == [True]
+    assert browser.execute_script("return performance.getEntriesByType('resource').length") == 0
+    assert not browser.get_log("browser")
+
+
 def test_help_does_not_load_jax():
     code = "import sys, bagjax.cli; sys.exit('jax' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code], cwd=CONFIGS.parent).returncode == 0
-
-
-@pytest.mark.parametrize(
-    "text",
-    [
-        "x,y\n1.5,2\n-0.25,3\n4,5\n",
-        "\ufeffx,y\r\n1.5,2\r\n-0.25,3\r\n4,5",
-        "x;y\n1,5;2\n-0,25;3\n4;5\n",
-        "x\ty\n1.5\t2\n-.25\t3\n4e0\t5\n",
-        'X, "Y"\n 1.5 , 2\n\n-0.25, "3"\n,\n4, 5.0\n\n',
-        "Results of 2026,\n,\nx,y\n1.5,2\n-0.25,3\n4,5\n",
-        "Results, by site\nx;y;\n1,5;2;\n-0,25;3;\n4;5;\n",
-        'x,note,y\n1.5,"two\nlines",2\n-0.25,,3\n4,None,5\n',
-    ],
-)
-def test_tables_as_people_save_them(text, tmp_path):
-    (tmp_path / "t.csv").write_bytes(text.encode())
-    table = read_table(tmp_path / "t.csv")
-    assert table.numbers(["x", "y"]).tolist() == [[1.5, 2], [-0.25, 3], [4, 5]]
-    assert table.numbers("y").dtype.kind == "i"
-
-
-def test_a_table_of_one_column(tmp_path):
-    (tmp_path / "t.csv").write_text("My data\n\nx\n1.5\n2\n")
-    assert read_table(tmp_path / "t.csv").numbers("x").tolist() == [1.5, 2]
-
-
-@pytest.mark.parametrize(
-    ("content", "message"),
-    [
-        (b"x,y\n1,2\nten,3\n", "line 3: column 'x' holds 'ten'"),
-        (b"x,y\n1,2\n,3\n4,5\n", "line 3: column 'x' is empty"),
-        (b'x,y\n"1,200",2\n3,3\n', "thousands separator"),
-        (b"x;y\n1.200;2\n3;3\n", "thousands separator"),
-        (b"x,y\n1,2\n1,5,3\n4,5\n", "line 3 has 3 values"),
-        (b"x,x\n1,2\n", "2 columns called 'x'"),
-        (b"x,y\n", "rows of data"),
-        (b"", "rows of data"),
-        ("x,y\n1,2\n".encode("utf-16"), "not UTF-8"),
-    ],
-)
-def test_tables_that_are_wrong_or_ambiguous(content, message, tmp_path):
-    (tmp_path / "t.csv").write_bytes(content)
-    with pytest.raises(ValueError, match=message):
-        read_table(tmp_path / "t.csv").numbers("x")

@@ -94,6 +94,17 @@ def test_a_joint_model_predicts_from_the_response_that_is_given():
     np.testing.assert_allclose(fit.predict({"x": [0.0, 10]}).mean, [0, 20], atol=0.03)
 
 
+def test_a_site_that_holds_both_the_given_and_the_wanted_is_refused():
+    def model(x, y):
+        both = dist.MultivariateNormal(sample("mu", dist.Normal()) * jnp.ones(2), jnp.eye(2) + 1)
+        sample("both", both, obs=jnp.stack([x, y], axis=1))
+
+    data = {"x": np.arange(9.0), "y": np.ones(9)}
+    fit = bagjax.average([model], data, evidence="laplace", num_bootstraps=2, progress=False)
+    with pytest.raises(ValueError, match="cannot be split"):
+        fit.predict({"x": [1.0]})
+
+
 def test_rows_that_are_alike_each_get_a_prediction():
     def model(y):
         sample("y", dist.Normal(sample("mu", dist.Normal())), obs=y)

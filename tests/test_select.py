@@ -188,6 +188,17 @@ def test_hard_data_give_finite_right_answers(case, prior):
     assert np.isfinite(fit.predict(X).summary()).all(axis=None)
 
 
+def test_a_sum_kept_in_single_precision_counts_as_dependent():
+    X, y = simulated(columns=2)
+    exact, rounded = (
+        select(np.column_stack([X, X.sum(1).astype(kind)]), y, prior=GPrior(), num_bootstraps=5)
+        for kind in (float, np.float32)
+    )
+    np.testing.assert_allclose(
+        rounded.coefficients()["mean"], exact.coefficients()["mean"], atol=0.01
+    )
+
+
 def test_mcmc_moves_between_duplicates_and_between_strong_rivals():
     X, y = _hard("duplicate")
     assert_matches(select(X, y, prior=GPrior(), method="mcmc", num_bootstraps=2), X, y, GPrior())
@@ -379,8 +390,8 @@ def test_a_saved_selection_opens_whole_and_predicts(tmp_path):
         loaded.predict(table.assign(kind="q"))
 
 
-def test_a_selection_in_format_version_1_still_opens():
-    fit = bagjax.load(Path(__file__).parent / "saved" / "v1-select.bagjax")
+def test_a_selection_in_format_version_2_still_opens():
+    fit = bagjax.load(Path(__file__).parent / "saved" / "v2-select.bagjax")
     assert_matches(fit, *simulated(columns=3), NormalInverseGamma())
 
 
@@ -408,6 +419,8 @@ TABLE = pd.DataFrame(simulated(columns=3)[0], columns=list("abc"))
         ({"requires": {"a": "b", "b": "a"}}, "requires itself"),
         ({"groups": {"g": ["a", "b"], "h": ["b"]}}, "two groups"),
         ({"prior": "g"}, "GPrior"),
+        ({"clusters": TABLE["a"][::-1]}, "clusters have the same row labels"),
+        ({"X": TABLE.assign(d=TABLE.sum(axis=1).round(5)), "prior": GPrior()}, "not exactly"),
         ({"X": TABLE + 1e9, "intercept": False, "standardize": False}, "rounding would decide"),
     ],
 )

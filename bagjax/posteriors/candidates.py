@@ -17,9 +17,10 @@ from bagjax.posteriors.model.observations import Observations, without_impossibl
 from bagjax.posteriors.model.priors import check_prior, refuse_interchangeable_components
 from bagjax.posteriors.model.rows import Choice
 from bagjax.posteriors.model.sites import Unsupported
+from bagjax.posteriors.model.templates import Template
 
 #: A model, and the data that it takes.
-Bound = tuple[Callable[..., Any], Any]
+Bound = tuple[Any, Any]
 
 
 @dataclass(frozen=True, eq=False)
@@ -44,7 +45,11 @@ class Candidate:
         observations = Observations.of(job.weighting, binding)
         notes = []
         if unchecked:
-            notes.append(f"The prior of site {listing(unchecked)} is taken to be normalised.")
+            notes.append(f"The density of site {listing(unchecked)} is taken to be normalised.")
+        if job.dimension and any(
+            s.is_mixture for s in job.weighting.binding.sites.observed.values()
+        ):
+            notes.append("If its mixture's components can swap places, its evidence is too low.")
         if observations.unseen:
             notes.append(
                 f"Factor {listing(observations.unseen)} is taken to be a normalised density of "
@@ -75,7 +80,7 @@ def bind_models(models: Any, data: Any, labels: Collection[str] = ()) -> dict[st
     bound = {}
     for name, given in models.items():
         model, own = given if isinstance(given, tuple) and len(given) == 2 else (given, {})
-        if not (callable(model) and isinstance(own, Mapping)):
+        if not ((callable(model) or isinstance(model, Template)) and isinstance(own, Mapping)):
             raise ValueError(
                 f"Model {name!r} must be a NumPyro model function, or a pair of one and a "
                 f"dictionary of its own data; it is a {type(given).__name__}."
@@ -90,7 +95,13 @@ def bind_models(models: Any, data: Any, labels: Collection[str] = ()) -> dict[st
     return bound
 
 
-def entries_for(model: Callable[..., Any], data: Any) -> Mapping[str, Any]:
+def own_entries(models: Any, name: str) -> list[str]:
+    """The data entries that were given to one model alone."""
+    given = models[name] if isinstance(models, Mapping) else None
+    return list(given[1]) if isinstance(given, tuple) else []
+
+
+def entries_for(model: Any, data: Any) -> Mapping[str, Any]:
     if not isinstance(data, Mapping | pd.DataFrame):
         raise ValueError(
             "data must be a dictionary of the models' arguments, such as {'X': X, 'y': y}, or a "

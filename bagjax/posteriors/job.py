@@ -8,10 +8,10 @@ from typing import Any
 
 import numpy as np
 
+from bagjax import runtime
 from bagjax.checks import listing, names_among
 from bagjax.execute import Solutions
-from bagjax.posteriors.evidence import bridge
-from bagjax.posteriors.evidence.laplace import StandardModes, fit_modes
+from bagjax.posteriors.evidence import bridge, laplace
 from bagjax.posteriors.model.analysis import Survey, find_weighting
 from bagjax.posteriors.model.binding import Arrays
 from bagjax.posteriors.model.copies import Copies, densities
@@ -19,11 +19,13 @@ from bagjax.posteriors.model.density import Density
 from bagjax.posteriors.model.effects import Family, find_families, own_latents
 from bagjax.posteriors.model.inputs import Inputs
 from bagjax.posteriors.model.new_data import NewData
+from bagjax.posteriors.model.templates import Built
 from bagjax.posteriors.model.weighting import Method, Weighting
-from bagjax.posteriors.nuts.fits import StandardRun, fit_standard
+from bagjax.posteriors.nuts import fits
 from bagjax.posteriors.nuts.placement import Programs
 from bagjax.posteriors.nuts.settings import Settings
 from bagjax.resample import Resampler, Units
+from bagjax.runner import Runner
 
 #: A deterministic site with an entry for each row is kept unasked only up to this size.
 _MOST_ROW_VALUES = 1000
@@ -37,7 +39,7 @@ class Job:
     families: list[Family]
     kept: tuple[str, ...]  #: The sites whose draws the standard posterior keeps.
     settings: Settings
-    _standard: StandardRun | StandardModes | None = field(default=None, init=False)
+    standard: Solutions = field(default_factory=dict, init=False)  #: Once `solve` has fitted it.
     _made: dict[Resampler, tuple[Density, Density]] = field(default_factory=dict, init=False)
 
     @classmethod
@@ -69,9 +71,9 @@ class Job:
         return found
 
     @property
-    def standard(self) -> Solutions:
-        assert self._standard is not None, "solve() fits the standard posterior"
-        return self._standard.solutions
+    def shown(self) -> list[str] | None:
+        """The sites that summaries list unasked; None for all."""
+        return model.shown if isinstance(model := self.inputs.original, Built) else None
 
     @property
     def dimension(self) -> int:
@@ -93,41 +95,73 @@ class Job:
         """Refuse now a resampler that `solve` would refuse."""
         self._densities(resampler)
 
-    def solve(self, resampler: Resampler, indices: range, progress: bool) -> Solutions:
+    def solve(self, resampler: Resampler, indices: range, runner: Runner) -> Solutions:
         """Some replicates. The first call fits the standard posterior too."""
-        whole, density = self._densities(resampler)
-        bagged = tuple(name for name in self.kept if name not in density.moving)
-        if not (bagged or self.settings.evidence):
+        if not (self._bagged(resampler) or self.settings.evidence):
             raise ValueError(
                 f"Every latent site ({listing(self.kept)}) belongs to single units, which differ "
                 "between bootstrap data sets. Bagging needs a parameter that the units share."
             )
-        programs = Programs(self.settings, len(indices))
-        if self._standard is None:
-            arguments = programs, whole, self.kept, resampler.seed, "standard" if progress else None
-            if self.samples:
-                evidence = bridge.estimate if self.settings.evidence else None
-                with programs.compiling_ahead(density, resampler.counts(0), whole is density):
-                    self._standard = fit_standard(*arguments, evidence)
-            else:
-                self._standard = fit_modes(*arguments)
-        posterior = self._standard.replicates(programs, density, bagged)
-        solved = posterior.run(resampler.counts, indices, "replicates" if progress else None)
-        return solved | {"draws": {name: solved["draws"][name] for name in bagged}}
+        if not self.standard:
+            self.standard = runner.standard(Job._fit_standard, self, resampler)
+        shared = self, resampler, self.standard
+        solved = runner.replicates(resampler.size, indices, Job._fit_replicates, *shared)
+        return solved | {"draws": {name: solved["draws"][name] for name in self._bagged(resampler)}}
+
+    def identity(self) -> dict[str, Any]:
+        """All that its draws depend on, beside the counts."""
+        weighting, model = self.weighting, self.weighting.binding.fingerprint
+        if str(model).startswith(runtime.UNSHARED):
+            model = str(np.round(self.signature(weighting.point), 8))  # type: ignore[arg-type]
+        settings = self.settings, self.kept, weighting.rows, weighting.method.name
+        return {"model": model, "data": self.inputs.arrays, "settings": settings}
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"standard": {}, "_made": {}}
+
+    def _bagged(self, resampler: Resampler) -> tuple[str, ...]:
+        return tuple(name for name in self.kept if name not in self._densities(resampler)[1].moving)
+
+    def _fit_standard(self, resampler: Resampler, progress: str | None) -> Solutions:
+        whole, density = self._densities(resampler)
+        programs = Programs(self.settings, resampler.num_bootstraps)
+        arguments = programs, whole, self.kept, resampler.seed, progress
+        if not self.samples:
+            return laplace.fit_standard(*arguments)
+        with programs.compiling_ahead(density, resampler.counts(0), shared=whole is density):
+            return fits.fit_standard(*arguments, self._evidence)
+
+    def _fit_replicates(
+        self, resampler: Resampler, standard: Solutions, indices: range, progress: str | None
+    ) -> Solutions:
+        programs, bagged = Programs(self.settings, len(indices)), self._bagged(resampler)
+        arguments = programs, *self._densities(resampler), standard, bagged, resampler.seed
+        posterior = (
+            fits.replicates(*arguments, self._evidence)
+            if self.samples
+            else laplace.replicates(*arguments)
+        )
+        return posterior.run(resampler.counts, indices, progress)
+
+    @property
+    def _evidence(self) -> Any:
+        return bridge.estimate if self.settings.evidence else None
 
     def _densities(self, resampler: Resampler) -> tuple[Density, Density]:
         if resampler not in self._made:
             self._made[resampler] = densities(self.weighting, self.units, self.families, resampler)
         return self._made[resampler]
 
-    def new_data(self, data: Any) -> NewData:
+    def new_data(self, data: Any, rows: int | None = None) -> NewData:
         if not self._stands_alone:
             raise ValueError(
                 f"The terms of site {listing(self.weighting.rows.sites)} use statistics that the "
                 "model computes from its data, such as a mean. On new data it would compute other "
                 "ones, and predict wrongly. Compute them before the model, and fit it again."
             )
-        return NewData.of(self.weighting, self.inputs, self.own_latents, data)
+        if isinstance(model := self.inputs.original, Built):
+            data = model.encode(data)
+        return NewData.of(self.weighting, self.inputs, self.own_latents, data, rows)
 
     @cached_property
     def _stands_alone(self) -> bool:
@@ -154,8 +188,16 @@ class Job:
         if used < rows.count:
             what += f", leaving out {rows.count - used} masked rows"
         notes = resampler.describe(self.units, what)
+        if isinstance(model := self.inputs.original, Built):
+            notes += model.notes
+            if self.group_effects:
+                notes.append(
+                    "The result conditions on groups whose effects all copies of a unit share. If "
+                    "they are a sample of groups, name the outermost in clusters."
+                )
+            return tuple(notes)
         if self.dimension and not self.samples:
-            notes.append("Draws are from Laplace's normal approximation to each posterior.")
+            notes.append("Evidences and draws are from Laplace's normal approximation.")
         if fixed := [name for name in sites.observed if name not in rows.sites]:
             notes.append(f"Site {listing(fixed)} is not resampled, and acts as part of the prior.")
         if self.weighting.method is Method.REPEAT and not (
@@ -189,6 +231,8 @@ def kept_sites(survey: Survey, deterministic: Any) -> tuple[str, ...]:
             for name, shape in computed.items()
             if rows not in shape or math.prod(shape) <= _MOST_ROW_VALUES
         }
+    if isinstance(model := survey.inputs.original, Built):
+        wanted = {*model.shown, *(() if deterministic is None else wanted)}
     return tuple(
         name
         for name, shape in sites.reported.items()

@@ -84,7 +84,10 @@ class _Average(Predicting):
         """
         health.announce(self.problems)
         holders: dict[str, list[int]] = {}
-        draws = [each.part(self._BAGGED)[0].draws for each in self.members.values()]
+        parts = [each.part(self._BAGGED)[0] for each in self.members.values()]
+        draws = [
+            each._chosen(None) if sites is None and each.draws else each.draws for each in parts
+        ]
         for model, found in enumerate(draws):
             for name in found:
                 holders.setdefault(name, []).append(model)
@@ -98,23 +101,25 @@ class _Average(Predicting):
             raise ValueError(
                 "The models share no site of one name and shape. See each model's own in .fits."
             )
-        parts = []
+        rows = []
         for name in names:
             if len(shapes[name]) > 1:
                 raise ValueError(
                     f"Site {name!r} has the shapes {listing(sorted(shapes[name]))} in different "
                     "models. Give the entries that they share a deterministic site of their own."
                 )
-            parts.append(self._averaged(name, holders[name], draws, level))
-        return pd.concat(parts)
+            rows.append(self._averaged(name, holders[name], draws, level))
+        return pd.concat(rows)
 
     def _averaged(self, name: str, models: list[int], draws: list[Draws], level: float) -> Any:
         log_weights = self._run_weights[:, models]
         total = reduce.log_sum(log_weights, 1)[:, None]
         possible = np.isfinite(total[:, 0])
-        if not possible.all():
-            return pd.DataFrame(index=tables.labels({name: draws[models[0]][name]}))
-        ensemble = Ensemble.of([{name: draws[m][name]} for m in models], log_weights - total)
+        if not possible.any():
+            labels = tables.labels({name: draws[models[0]][name]})
+            return pd.DataFrame({"mean": np.nan, "weight": 0.0}, labels)
+        own = [{name: draws[model][name][possible]} for model in models]
+        ensemble = Ensemble.of(own, log_weights[possible] - total[possible])
         return self._table({name: ensemble.mixed(name)}, level).assign(weight=np.exp(total).mean())
 
     @cached_property
@@ -145,11 +150,30 @@ class _Average(Predicting):
         if isinstance(data, dict):
             own = {k: v for k, v in data.items() if k in self.members and isinstance(v, dict)}
             data = {name: value for name, value in data.items() if name not in own}
+        given, taken = {}, set(self.members)
+        for (name, member), job in zip(self.members.items(), jobs, strict=True):
+            shared = entries_for(job.inputs.original, data)
+            taken |= shared.keys() - set(member.own)
+            given[name] = {k: v for k, v in shared.items() if k not in member.own} | own.get(
+                name, {}
+            )
+        for key in data.keys() - taken if isinstance(data, dict) else ():
+            raise ValueError(
+                f"No model shares the new data entry {key!r}. What a model was given as its own "
+                f"goes in a dictionary under its name: {listing(self.members)}."
+            )
+        # A model with no covariates learns from the others how many rows there are.
+        lengths = (
+            np.shape(entries[entry])[axis]
+            for entries, job in zip(given.values(), jobs, strict=True)
+            for entry, axis in job.weighting.axes.items()
+            if np.ndim(entries.get(entry, 0)) > axis
+        )
+        rows = len(data) if isinstance(data, pd.DataFrame) else next(lengths, None)
         found = []
-        for name, job in zip(self.members, jobs, strict=True):
+        for (name, entries), job in zip(given.items(), jobs, strict=True):
             with about(name):
-                shared = dict(entries_for(job.inputs.original, data))
-                found.append(job.new_data(shared | own.get(name, {})))
+                found.append(job.new_data(entries, rows))
         return found
 
 
@@ -202,9 +226,14 @@ class BaggedAverage(_Average, Resampled):
     @classmethod
     def of(cls, members: dict[str, Member], prior: np.ndarray, notes: list[str]) -> "BaggedAverage":
         first: BaggedFit = next(iter(members.values())).fit
-        own = [f"Model {name!r}: {note}" for name, each in members.items() for note in each.notes]
-        if first.settings["evidence"] == "laplace":
-            own.append("Evidences and draws are from Laplace's normal approximation.")
+        holders: dict[str, list[str]] = {}
+        for name, each in members.items():
+            for note in (*each.fit.notes[1:], *each.notes):
+                holders.setdefault(note, []).append(name)
+        own = [
+            note if len(names) == len(members) else f"Model {listing(names)}: {note}"
+            for note, names in holders.items()
+        ]
         labelled = pd.Series(prior, pd.Index(list(members), name="model"), name="prior")
         return cls(members, labelled, first.resampler, (first.notes[0], *own, *notes))
 

@@ -24,6 +24,7 @@ from bagjax.results.recipe import Recipe
 from bagjax.results.resampled import Resampled
 from bagjax.results.standard import StandardFit
 from bagjax.results.tables import Covariance, Draws, Names
+from bagjax.runner import Runner
 
 if TYPE_CHECKING:
     import xarray
@@ -47,8 +48,8 @@ class BaggedFit(Posterior, Resampled):
     _priors: Draws = field(default_factory=dict)  #: Prior variances by site, once computed.
 
     @classmethod
-    def run(cls, job: Job, resampler: Resampler, recipe: Recipe, progress: bool) -> "BaggedFit":
-        solved = job.solve(resampler, range(resampler.num_bootstraps), progress)
+    def run(cls, job: Job, resampler: Resampler, recipe: Recipe, runner: Runner) -> "BaggedFit":
+        solved = job.solve(resampler, range(resampler.num_bootstraps), runner)
         return cls.of(job, solved, resampler, recipe)
 
     @classmethod
@@ -57,10 +58,20 @@ class BaggedFit(Posterior, Resampled):
             {name: job.standard["draws"][name] for name in job.kept},
             health.diagnostics(job.standard, "chain"),
             job=job,
+            shown=recipe.shown,
         )
         diagnostics = health.diagnostics(solved, "replicate")
         notes = job.notes(resampler, solved["draws"])
-        return cls(solved["draws"], diagnostics, standard, resampler, recipe, notes, job=job)
+        return cls(
+            solved["draws"],
+            diagnostics,
+            standard,
+            resampler,
+            recipe,
+            notes,
+            job=job,
+            shown=recipe.shown,
+        )
 
     @property
     def clusters(self) -> list[Any] | None:
@@ -88,51 +99,59 @@ class BaggedFit(Posterior, Resampled):
 
     def label_switching(self, sites: Names = None) -> str | None:
         """An account of mixture components that swap places between replicates, if any do."""
-        draws = tables.chosen(self.draws, sites)
+        draws = self._chosen(sites)
         return switching.account(draws) if self.recipe.may_switch_labels else None
 
     def summary(self, sites: Names = None, level: float = 0.9) -> pd.DataFrame:
         """A row for each quantity: its mean, sd, central interval, and their Monte Carlo errors."""
-        draws = tables.chosen(self.draws, sites)
+        draws = self._chosen(sites)
         health.announce(self.problems, self.label_switching(sites))
         return self._table(draws, level)
 
     def compare(self, sites: Names = None, level: float = 0.9) -> pd.DataFrame:
         """The summary, with the standard posterior's beside it in columns "standard_..."."""
-        draws = tables.chosen(self.draws, sites)
+        draws = self._chosen(sites)
         health.announce(self.standard.problems, self.problems, self.label_switching(sites))
         return self._compare(draws, level)
 
     def covariance(self, sites: Names = None) -> Covariance:
         """The bagged covariance, and its parts within and between replicates."""
-        draws = tables.chosen(self.draws, sites)
+        draws = self._chosen(sites)
         health.announce(self.problems, self.label_switching(sites))
         return tables.covariance(draws)
 
     def mismatch(self, sites: Names = None, finite_sample: bool = False) -> pd.Series:
         """Each quantity's mismatch index: near 0 the model fits, near 1 it is overconfident."""
         health.announce(self.standard.problems, self.problems)
-        draws = tables.chosen(self.draws, sites)
+        draws = self._chosen(sites)
         return self._criticism(draws, finite_sample).table["mismatch"].reindex(tables.labels(draws))
 
     def criticism(self, sites: Names = None, finite_sample: bool = False) -> Criticism:
         """The mismatch indices with their errors, the overall index, a verdict and a plot."""
         health.announce(self.standard.problems, self.problems)
-        return self._criticism(tables.chosen(self.draws, sites), finite_sample)
+        return self._criticism(self._chosen(sites), finite_sample)
 
     def best_bootstrap_size(self, sites: Names = None) -> int:
         """The M whose bagged variance best matches the sampling variance, by this fit at M = N."""
         units = self.resampler.num_units
-        indices = self._criticism(tables.chosen(self.draws, sites), True).table["mismatch"]
+        indices = self._criticism(self._chosen(sites), True).table["mismatch"]
         sizes = (2 * units / (1 + indices)).fillna(units)
         return int(np.clip(sizes.min() if len(sizes) else units, 1, 10 * units))
 
     def derive(self, **functions: Callable[[Draws], Any]) -> "BaggedFit":
         """This result with more sites, each a function of one draw's dictionary of sites."""
         draws = derived(self.draws, functions)
-        standard = replace(self.standard, draws=derived(self.standard.draws, functions))
+        shown = self.shown and [*self.shown, *functions]
+        standard = replace(
+            self.standard, draws=derived(self.standard.draws, functions), shown=shown
+        )
         return replace(
-            self, draws=draws, standard=standard, _functions=self._functions | functions, _priors={}
+            self,
+            draws=draws,
+            standard=standard,
+            shown=shown,
+            _functions=self._functions | functions,
+            _priors={},
         )
 
     def extend(
@@ -157,17 +176,19 @@ class BaggedFit(Posterior, Resampled):
                 "Give extend either num_bootstraps, the number to add, or target_mcse."
             )
         if num_bootstraps is not None:
-            fit = self._add(whole_number("num_bootstraps", num_bootstraps, least=1), progress)
+            fit = self._add(
+                whole_number("num_bootstraps", num_bootstraps, least=1), Runner(progress)
+            )
         else:
             most = whole_number("max_bootstraps", max_bootstraps, least=1)
-            fit = self.grown_to(probability("target_mcse", target_mcse), most, progress)
+            fit = self.grown_to(probability("target_mcse", target_mcse), most, Runner(progress))
         health.announce(fit.problems, fit.label_switching())
         return fit
 
-    def grown_to(self, target_mcse: float, most: int, progress: bool) -> "BaggedFit":
+    def grown_to(self, target_mcse: float, most: int, runner: Runner) -> "BaggedFit":
         fit = self
         while True:
-            table = fit._table(fit.draws, 0.9)
+            table = fit._table(fit._chosen(None), 0.9)
             table = table[table["sd"] > 1e-12 * table["mean"].abs()]
             error = (table[["mcse_mean", "mcse_sd"]].max(axis=1) / table["sd"]).max()
             have = fit.num_bootstraps
@@ -184,14 +205,14 @@ class BaggedFit(Posterior, Resampled):
             needed = health.FEWEST_FOR_ERRORS
             if have >= health.FEWEST_FOR_ERRORS:
                 needed = math.ceil(have * min(1.1 * (error / target_mcse) ** 2, 4))
-            fit = fit._add(min(needed, most) - have, progress)
+            fit = fit._add(min(needed, most) - have, runner)
 
     def plot(self, sites: Names = None, level: float = 0.9) -> "Figure":
         """Standard against bagged densities and intervals, a panel for each quantity."""
         from bagjax.results.plots import densities
 
         health.announce(self.standard.problems, self.problems)
-        draws = tables.chosen(self.draws, sites)
+        draws = self._chosen(sites)
         return densities(draws, self.standard.draws, level, len(self.failed))
 
     def to_datatree(self) -> "xarray.DataTree":
@@ -212,7 +233,7 @@ class BaggedFit(Posterior, Resampled):
             "standard_draws": self.standard.draws,
             "standard_diagnostics": health.to_stored(self.standard.diagnostics),
             "resampler": asdict(self.resampler),
-            "recipe": asdict(self.recipe),
+            "recipe": asdict(self.recipe) | {"shown": self.shown},
             "notes": self.notes,
             "prior_variances": self._priors,
         }
@@ -220,14 +241,16 @@ class BaggedFit(Posterior, Resampled):
     @classmethod
     def from_stored(cls, content: dict[str, Any]) -> "BaggedFit":
         chains = pd.DataFrame(content["standard_diagnostics"]).rename_axis("chain")
+        recipe = Recipe(**content["recipe"])
         return cls(
             content["draws"],
             pd.DataFrame(content["diagnostics"]).rename_axis("replicate"),
-            StandardFit(content["standard_draws"], chains),
+            StandardFit(content["standard_draws"], chains, shown=recipe.shown),
             Resampler(**content["resampler"]),
-            Recipe(**content["recipe"]),
+            recipe,
             tuple(content["notes"]),
             _priors=content["prior_variances"],
+            shown=recipe.shown,
         )
 
     def with_model(self, model: Callable[..., Any], data: Any) -> "BaggedFit":
@@ -237,19 +260,25 @@ class BaggedFit(Posterior, Resampled):
     def with_job(self, job: Job) -> "BaggedFit":
         return replace(self, standard=replace(self.standard, job=job), job=job)
 
-    def __repr__(self) -> str:
-        table = self._compare(tables.overview(self.draws, _ROWS_SHOWN), 0.9)
-        table = table[["mean", "sd", "lower", "upper", "standard_sd"]].rename_axis(None)
-        hidden = len(tables.labels(self.draws)) - len(table)
-        troubles = [self.standard.problems, self.problems, self.label_switching()]
-        judged = {k: v for k, v in self.draws.items() if k not in self.recipe.group_effects}
+    @property
+    def verdict(self) -> str | None:
+        """What the mismatch indices mean, in a sentence; None if they cannot be judged."""
+        judged = {k: v for k, v in self._chosen(None).items() if k not in self.recipe.group_effects}
         # Chains that went wrong would be read as a model that is wrong.
-        judges = judged and self._one_size and not (troubles[0] or troubles[2])
+        if self.standard.problems or self.label_switching() or not (judged and self._one_size):
+            return None
+        return self._criticism(judged, False).verdict
+
+    def __repr__(self) -> str:
+        table = self._compare(tables.overview(self._chosen(None), _ROWS_SHOWN), 0.9)
+        table = table[["mean", "sd", "lower", "upper", "standard_sd"]].rename_axis(None)
+        hidden = len(tables.labels(self._chosen(None))) - len(table)
+        troubles = [self.standard.problems, self.problems, self.label_switching()]
         lines = [
             f"Bagged posterior: {self._sizes}, with 90% intervals.",
             table.to_string(float_format="{:.4g}".format),
             f"... and {hidden} more in summary()." if hidden else None,
-            self._criticism(judged, False).verdict if judges else None,
+            self.verdict,
             *self.notes,
             *(troubles if any(troubles) else ["Every replicate passed its checks."]),
         ]
@@ -304,7 +333,7 @@ class BaggedFit(Posterior, Resampled):
             )
         return self._functions
 
-    def _add(self, count: int, progress: bool) -> "BaggedFit":
+    def _add(self, count: int, runner: Runner) -> "BaggedFit":
         if self.resampler.given is not None:
             raise ValueError(
                 "This result has your own counts. Call bag again with more rows of them."
@@ -313,7 +342,7 @@ class BaggedFit(Posterior, Resampled):
         self.recipe.check(job)
         have = self.num_bootstraps
         resampler = replace(self.resampler, num_bootstraps=have + count)
-        solved = job.solve(resampler, range(have, have + count), progress)
+        solved = job.solve(resampler, range(have, have + count), runner)
         new = derived(solved["draws"], functions)
         if any(new[name].shape[1:] != values.shape[1:] for name, values in self.draws.items()):
             raise ValueError(

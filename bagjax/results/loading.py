@@ -3,12 +3,11 @@
 import os
 from typing import Any
 
+import bagjax
 from bagjax import store
-from bagjax.results.averaged import BaggedAverage
-from bagjax.results.bagged import BaggedFit
-from bagjax.results.selection import BaggedSelection
 
-_KINDS: dict[str, Any] = {kind.KIND: kind for kind in (BaggedFit, BaggedAverage, BaggedSelection)}
+#: By name, so that opening one kind does not import the libraries of the others.
+_KINDS = {"bag": "BaggedFit", "average": "BaggedAverage", "select": "BaggedSelection"}
 
 
 def load(path: str | os.PathLike[str], model: Any = None, data: Any = None) -> Any:
@@ -22,5 +21,5 @@ def load(path: str | os.PathLike[str], model: Any = None, data: Any = None) -> A
     kind, content = store.read(path)
     if kind not in _KINDS:
         raise ValueError(f"{path} holds a result of the unknown kind {kind!r}. Upgrade bagjax.")
-    fit = _KINDS[kind].from_stored(content)
+    fit = getattr(bagjax, _KINDS[kind]).from_stored(content)
     return fit if model is None else fit.with_model(model, data)

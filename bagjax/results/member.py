@@ -13,6 +13,7 @@ from bagjax.results import health
 from bagjax.results.bagged import BaggedFit
 from bagjax.results.posterior import Posterior
 from bagjax.results.recipe import Recipe
+from bagjax.runner import Runner
 
 
 class Evidence(NamedTuple):
@@ -40,11 +41,14 @@ class Member:
     bagged: Evidence
     chains: Evidence
     notes: list[str]
+    own: tuple[str, ...] = ()  #: Data entries that it does not share with the other models.
 
     @classmethod
-    def run(cls, candidate: Candidate, resampler: Resampler, recipe: Recipe) -> "Member":
+    def run(
+        cls, candidate: Candidate, resampler: Resampler, recipe: Recipe, runner: Runner
+    ) -> "Member":
         job, indices = candidate.job, range(resampler.num_bootstraps)
-        solved = job.solve(resampler, indices, progress=False)
+        solved = job.solve(resampler, indices, runner)
         always = not candidate.impossible.any()
         possible = np.array([always or candidate.allows(resampler.counts(i)) for i in indices])
         return cls(
@@ -91,9 +95,14 @@ class Member:
 
     def to_stored(self) -> dict[str, Any]:
         evidence = {"bagged": self.bagged._asdict(), "chains": self.chains._asdict()}
-        return {"fit": self.fit.to_stored(), "notes": self.notes} | evidence
+        return {"fit": self.fit.to_stored(), "notes": self.notes, "own": self.own} | evidence
 
     @classmethod
     def from_stored(cls, content: dict[str, Any]) -> "Member":
         evidence = Evidence(**content["bagged"]), Evidence(**content["chains"])
-        return cls(BaggedFit.from_stored(content["fit"]), *evidence, content["notes"])
+        return cls(
+            BaggedFit.from_stored(content["fit"]),
+            *evidence,
+            content["notes"],
+            tuple(content["own"]),
+        )

@@ -9,8 +9,9 @@ import pandas as pd
 
 from bagjax.posteriors.job import Job
 from bagjax.posteriors.model.forward import transform
+from bagjax.results import tables
 from bagjax.results.prediction import Predicting
-from bagjax.results.tables import Draws
+from bagjax.results.tables import Draws, Names
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -19,6 +20,12 @@ class Posterior(Predicting):
     diagnostics: pd.DataFrame  #: A row for each replicate or chain.
     #: The model and its data. They are not saved, and come back only if `load` is given them.
     job: Job | None = field(default=None, kw_only=True)
+    shown: list[str] | None = field(default=None, kw_only=True)  #: The default sites; None for all.
+
+    def _chosen(self, sites: Names) -> Draws:
+        if sites is None and self.shown is not None:
+            sites = [name for name in self.shown if name in self.draws]
+        return tables.chosen(self.draws, sites)
 
     def _members(self, purpose: str) -> tuple[list[Job], list[Draws], np.ndarray]:
         return [self.job_for(purpose)], [self.draws], np.zeros((len(self.diagnostics), 1))

@@ -32,6 +32,7 @@ class Recipe:
     unit_labels: list[Any] | None
     point: dict[str, np.ndarray]
     signature: np.ndarray | None  #: Of the model and data, at `point`.
+    shown: list[str] | None = None  #: The sites that summaries list unasked; None for all.
 
     @classmethod
     def of(cls, job: Job, choice: Choice, label_entries: list[str], ordered: bool) -> "Recipe":
@@ -55,6 +56,7 @@ class Recipe:
             and [each if isinstance(each, int | float | str) else str(each) for each in labels],
             job.weighting.point,
             job.signature(job.weighting.point),
+            job.shown,
         )
 
     def survey(self, model: Callable[..., Any], data: Any) -> Survey:

@@ -25,6 +25,7 @@ from bagjax.results.criticism import Criticism, criticise
 from bagjax.results.predicted import Prediction
 from bagjax.results.resampled import Resampled, shown
 from bagjax.results.tables import Draws
+from bagjax.runner import Runner
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -157,8 +158,9 @@ class _Selection:
         """The log density of each new row's response, averaged over the posterior."""
         health.announce(self.problems)
         table = self.regression.encoding.new_table(X)
-        values = design.response(table[y] if isinstance(y, str) else y, table, X)
-        sigma, parts = self.draws["sigma"].reshape(-1, 1), []
+        design.refuse_other_order("y", y, X)
+        values = design.response(table[y] if isinstance(y, str) else y, table)
+        sigma, parts = self.draws["sigma"].reshape(-1, 1).clip(1e-100), []
         for start, means in self._means(self.regression.encoding.matrix(table)):
             errors = (
                 values[start : start + means.shape[2]] - means.reshape(len(sigma), -1)
@@ -254,11 +256,15 @@ class BaggedSelection(_Selection, Resampled):
         posterior: SubsetsPosterior,
         resampler: Resampler,
         notes: list[str],
-        progress: bool,
+        runner: Runner,
     ) -> "BaggedSelection":
-        standard = StandardSelection(regression, posterior.standard(progress), resampler.seed)
+        standard = StandardSelection(
+            regression, runner.standard(SubsetsPosterior.standard, posterior), resampler.seed
+        )
         indices = range(resampler.num_bootstraps)
-        solved = posterior.run(resampler.counts, indices, "replicates" if progress else None)
+        solved = runner.replicates(
+            resampler.size, indices, SubsetsPosterior.replicates, posterior, resampler
+        )
         how = "Every model was enumerated, so each posterior is exact."
         if standard.method == "mcmc":
             how = "Models were sampled by MCMC, with two chains for each posterior."
@@ -320,7 +326,7 @@ class BaggedSelection(_Selection, Resampled):
             other = replace(self.resampler, size=bootstrap_size(rule, self.resampler.num_units))
             result = self
             if other.size != self.bootstrap_size:
-                solved = self._posterior.run(other.counts, range(self.num_bootstraps), None)
+                solved = self._posterior.replicates(other, range(self.num_bootstraps), None)
                 result = replace(self, solved=solved, resampler=other)
             health.announce(result.problems)
             columns[str(rule)] = result.inclusion

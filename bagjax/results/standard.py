@@ -24,7 +24,7 @@ class StandardFit(Posterior):
     def summary(self, sites: Names = None, level: float = 0.9) -> pd.DataFrame:
         """A row for each quantity: its mean, sd, central interval, and their Monte Carlo errors."""
         health.announce(self.problems)
-        draws = tables.chosen(self.draws, sites)
+        draws = self._chosen(sites)
         flat = tables.columns(draws)
         parts = [
             mixing(flat[..., start : start + _QUANTITIES_AT_ONCE])

@@ -1,5 +1,6 @@
 """`bagjax.average`: Bayesian model averaging over NumPyro models, standard and bagged."""
 
+import os
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
@@ -15,6 +16,7 @@ from bagjax.posteriors.candidates import (
     Candidate,
     about,
     bind_models,
+    own_entries,
     refuse_unless_comparable,
     survey_models,
 )
@@ -28,6 +30,7 @@ from bagjax.results.averaged import BaggedAverage
 from bagjax.results.bagged import BaggedFit
 from bagjax.results.member import Member
 from bagjax.results.recipe import Recipe
+from bagjax.runner import Runner
 
 
 def average(
@@ -44,6 +47,8 @@ def average(
     block_length: int | None = None,
     seed: int = 0,
     progress: bool = True,
+    checkpoint: str | os.PathLike[str] | None = None,
+    executor: Any = None,
     plate: str | None = None,
     sites: Sequence[str] | str | None = None,
     prior_sites: Sequence[str] | str | None = None,
@@ -82,12 +87,14 @@ def average(
     sampler = num_draws, target_ess, num_chains, num_standard_draws, target_accept
     method = one_of("evidence", evidence, ["bridge", "laplace"])
     settings = Settings(*sampler, precision, vmap_width, method)
+    runner = Runner.of(progress, checkpoint, executor)
     choice, ordered = Choice(plate, sites, prior_sites), block_length is not None
     label_entries = [name for name in (clusters, strata) if isinstance(name, str)]
     bound = bind_models(models, data, label_entries)
     probabilities = _prior_probabilities(prior, list(bound))
-    resampling = resampling.with_labels_from(data)
     surveys = survey_models(bound, choice, label_entries)
+    sources = next(iter(surveys.values())).inputs.source_rows
+    resampling = resampling.with_labels_from(data).on_rows(sources)
     if deterministic is not None:
         known = {name: None for each in surveys.values() for name in each.sites.reported}
         deterministic = names_among("deterministic", deterministic, known)
@@ -106,15 +113,21 @@ def average(
     recipes = {k: Recipe.of(v.job, choice, label_entries, ordered) for k, v in candidates.items()}
     units = next(iter(candidates.values())).job.units
     resampler, notes = resampling.over(units, SELECTION_SIZE), []
-    if resampling.is_auto:
-        rule = _best_size(candidates, recipes, resampler, progress)
-        resampler = replace(resampling, bootstrap_size=rule).over(units)
-        notes.append(f"The bootstrap size was chosen as {rule}.")
-    for name, candidate in candidates.items():
-        with about(name):
-            candidate.job.check(resampler)
 
-    members = _fit(candidates, recipes, resampler, progress)
+    def identity() -> dict[str, Any]:
+        parts = [each.job.identity() for each in candidates.values()]
+        return {key: [part[key] for part in parts] for key in parts[0]} | resampling.identity()
+
+    with runner.working_on(identity):
+        if resampling.is_auto:
+            rule = _best_size(candidates, recipes, resampler, runner)
+            resampler = replace(resampling, bootstrap_size=rule).over(units)
+            notes.append(f"The bootstrap size was chosen as {rule}.")
+        for name, candidate in candidates.items():
+            with about(name):
+                candidate.job.check(resampler)
+        members = _fit(candidates, recipes, resampler, runner)
+    members = {k: replace(v, own=tuple(own_entries(models, k))) for k, v in members.items()}
     result = BaggedAverage.of(members, probabilities, notes)
     health.announce(result.standard.problems, result.problems)
     return result
@@ -124,27 +137,30 @@ def _fit(
     candidates: dict[str, Candidate],
     recipes: dict[str, Recipe],
     resampler: Resampler,
-    progress: bool,
+    runner: Runner,
 ) -> dict[str, Member]:
     """One model after another, each on all cores, while the next few compile."""
     jobs, ahead, members = [each.job for each in candidates.values()], runtime.num_cores(), {}
+    jobs = [] if runner.remote else jobs
     compilers = ThreadPoolExecutor(ahead, "bagjax-compile")
     try:
         for job in jobs[1:ahead]:
             compilers.submit(job.compile, resampler)
         for number, name in enumerate(
-            tqdm(candidates, "models", unit="model", disable=not progress)
+            tqdm(candidates, "models", unit="model", disable=not runner.progress)
         ):
             for job in jobs[number + ahead : number + ahead + 1]:
                 compilers.submit(job.compile, resampler)
-            members[name] = Member.run(candidates[name], resampler, recipes[name])
+            members[name] = Member.run(
+                candidates[name], resampler, recipes[name], runner.within(str(number))
+            )
     finally:
         compilers.shutdown(cancel_futures=True)
     return members
 
 
 def _best_size(
-    candidates: dict[str, Candidate], recipes: dict[str, Recipe], whole: Resampler, progress: bool
+    candidates: dict[str, Candidate], recipes: dict[str, Recipe], whole: Resampler, runner: Runner
 ) -> str:
     def index_of_largest() -> float:
         possible = [name for name, each in candidates.items() if not each.impossible.any()]
@@ -153,8 +169,17 @@ def _best_size(
             return 0.0
         # The first run has a fixed length, so that M, and with it each replicate, is free of B.
         first = replace(whole, num_bootstraps=DEFAULT_NUM_BOOTSTRAPS)
-        pilot = BaggedFit.run(candidates[name].job, first, recipes[name], progress)
-        shared = [site for site in pilot.draws if site not in recipes[name].group_effects]
+        pilot = BaggedFit.run(
+            candidates[name].job,
+            first,
+            recipes[name],
+            runner.within(str(list(candidates).index(name))),
+        )
+        shared = [
+            site
+            for site in pilot.shown or pilot.draws
+            if site in pilot.draws and site not in recipes[name].group_effects
+        ]
         return pilot.criticism(shared or None).overall if pilot.draws else 0.0
 
     dimensions = sum(each.job.dimension for each in candidates.values())

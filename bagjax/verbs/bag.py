@@ -1,5 +1,6 @@
 """`bagjax.bag`: the bagged posterior of a NumPyro model."""
 
+import os
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
@@ -11,15 +12,17 @@ from bagjax.posteriors.job import Job, kept_sites
 from bagjax.posteriors.model.analysis import Survey
 from bagjax.posteriors.model.rows import Choice
 from bagjax.posteriors.model.sites import Unsupported
+from bagjax.posteriors.model.templates import Template
 from bagjax.posteriors.nuts.settings import Settings
 from bagjax.resample import DEFAULT_NUM_BOOTSTRAPS, Resampler, Resampling
 from bagjax.results import health
 from bagjax.results.bagged import MAX_BOOTSTRAPS, BaggedFit
 from bagjax.results.recipe import Recipe
+from bagjax.runner import Runner
 
 
 def bag(
-    model: Callable[..., Any],
+    model: Callable[..., Any] | Template,
     data: Mapping[str, Any] | pd.DataFrame,
     *,
     num_bootstraps: int | None = None,
@@ -32,6 +35,8 @@ def bag(
     max_bootstraps: int = MAX_BOOTSTRAPS,
     seed: int = 0,
     progress: bool = True,
+    checkpoint: str | os.PathLike[str] | None = None,
+    executor: Any = None,
     plate: str | None = None,
     sites: Sequence[str] | str | None = None,
     prior_sites: Sequence[str] | str | None = None,
@@ -47,7 +52,7 @@ def bag(
     """Average a NumPyro model's posterior over bootstrap data sets.
 
     Args:
-        model: An unmodified NumPyro model, called as `model(**data)`.
+        model: An unmodified NumPyro model, called as `model(**data)`; or a `bagjax.formula`.
         data: Its arguments by name (NumPy, JAX or pandas), or a DataFrame with a column for each.
         num_bootstraps: B, the number of bootstrap data sets. 100 unless `counts` is given.
         bootstrap_size: M, the size of each: an integer, or a rule such as "N" (the default),
@@ -61,6 +66,8 @@ def bag(
         max_bootstraps: The most that `target_mcse` may lead to.
         seed: Fixes the counts and the draws. A replicate depends only on it and its own index.
         progress: Whether to show progress bars.
+        checkpoint: A folder to keep finished work in. The same call again goes on from it.
+        executor: A Dask client, or any `concurrent.futures` executor, to do the work.
         plate: The plate whose entries are the units, where there are several.
         sites: The observed sites to weight, where that is ambiguous. Others are held fixed.
         prior_sites: Observed sites and factors that belong to the prior.
@@ -91,12 +98,13 @@ def bag(
         probability("target_mcse", target_mcse)
         if counts is not None:
             raise ValueError("counts fixes the number of replicates: leave target_mcse out.")
+    runner = Runner.of(progress, checkpoint, executor)
     choice, ordered = Choice(plate, sites, prior_sites), block_length is not None
     label_entries = [name for name in (clusters, strata) if isinstance(name, str)]
     survey = Survey.of(model, data, choice, label_entries)
     if not survey.sites.latent:
         raise Unsupported("The model has no latent sample site, so there is nothing to infer.")
-    resampling = resampling.with_labels_from(data)
+    resampling = resampling.with_labels_from(data).on_rows(survey.inputs.source_rows)
     kept = kept_sites(survey, deterministic)
     if not survey.may_mask_rows:
         resampling.over(survey.rows.count)  # Refuses bad labels or sizes before anything compiles.
@@ -104,24 +112,27 @@ def bag(
     job = Job.of(survey, resampling.units, ordered, kept, settings)
     recipe = Recipe.of(job, choice, label_entries, ordered)
     resampler = resampling.over(job.units)
-    if resampling.is_auto:
-        fit = _at_best_size(job, resampler, recipe, progress)
-    else:
-        fit = BaggedFit.run(job, resampler, recipe, progress)
-    if target_mcse is not None:
-        fit = fit.grown_to(target_mcse, max_bootstraps, progress)
+    with runner.working_on(lambda: job.identity() | resampling.identity()):
+        run = _at_best_size if resampling.is_auto else BaggedFit.run
+        fit = run(job, resampler, recipe, runner)
+        if target_mcse is not None:
+            fit = fit.grown_to(target_mcse, max_bootstraps, runner)
     health.announce(fit.standard.problems, fit.problems, fit.label_switching())
     return fit
 
 
-def _at_best_size(job: Job, resampler: Resampler, recipe: Recipe, progress: bool) -> BaggedFit:
+def _at_best_size(job: Job, resampler: Resampler, recipe: Recipe, runner: Runner) -> BaggedFit:
     job.check(replace(resampler, size=resampler.size + 1))
     # The first run has a fixed length, so that M, and with it each replicate, is free of B.
     first = replace(resampler, num_bootstraps=DEFAULT_NUM_BOOTSTRAPS)
-    pilot = BaggedFit.run(job, first, recipe, progress)
-    shared = [name for name in pilot.draws if name not in recipe.group_effects]
+    pilot = BaggedFit.run(job, first, recipe, runner)
+    shared = [
+        name
+        for name in recipe.shown or pilot.draws
+        if name in pilot.draws and name not in recipe.group_effects
+    ]
     size = pilot.best_bootstrap_size(shared or None)
-    fit = BaggedFit.run(job, replace(resampler, size=size), recipe, progress)
+    fit = BaggedFit.run(job, replace(resampler, size=size), recipe, runner)
     note = f"The bootstrap size was chosen from {first.num_bootstraps} replicates at M = N"
     if len(pilot.failed):
         note += f", of which {len(pilot.failed)} failed their checks"

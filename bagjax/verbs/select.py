@@ -1,5 +1,6 @@
 """`bagjax.select`: variable selection in linear regression, standard and bagged."""
 
+import os
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
@@ -18,6 +19,7 @@ from bagjax.posteriors.subsets.space import BetaBinomial, Space
 from bagjax.resample import DEFAULT_NUM_BOOTSTRAPS, SELECTION_SIZE, Resampler, Resampling
 from bagjax.results import health
 from bagjax.results.selection import BaggedSelection, full_model_criticism
+from bagjax.runner import Runner
 
 
 def select(
@@ -43,6 +45,8 @@ def select(
     block_length: int | None = None,
     seed: int = 0,
     progress: bool = True,
+    checkpoint: str | os.PathLike[str] | None = None,
+    executor: Any = None,
 ) -> BaggedSelection:
     """Average the posterior over subsets of a linear regression's variables over bootstrap data.
 
@@ -74,6 +78,7 @@ def select(
     resampling = Resampling(
         num_bootstraps, bootstrap_size, counts, seed, clusters, strata, block_length
     )
+    runner = Runner.of(progress, checkpoint, executor)
     prior = NormalInverseGamma() if prior is None else prior
     if not isinstance(prior, CoefficientPrior):
         raise ValueError(
@@ -83,9 +88,11 @@ def select(
     true_or_false("standardize", standardize)
     probability("mcmc_error", mcmc_error)
     table = design.as_table(X)
+    for name, given in (("y", y), ("clusters", clusters), ("strata", strata)):
+        design.refuse_other_order(name, given, X)
     resampling = resampling.with_labels_from(table)
     named = [each for each in (y, clusters, strata) if isinstance(each, str)]
-    values = design.response(table[one_of("y", y, table)] if isinstance(y, str) else y, table, X)
+    values = design.response(table[one_of("y", y, table)] if isinstance(y, str) else y, table)
     if len(values) < 3 or not np.ptp(values):
         raise ValueError("y must have at least three rows, and must vary. Check the response.")
     table = design.as_table(table.drop(columns=named)) if named else table
@@ -103,14 +110,15 @@ def select(
     regression = Regression(encoding, scaling, space, prior)
     posterior = SubsetsPosterior(data, intercept, units, explorer, resampler.seed, mcmc_error)
     whole = posterior.moments([np.ones(units.count, np.int32)])
-    refuse_if_rounding_decides(whole, prior)
+    refuse_if_rounding_decides(whole, prior, encoding.names)
     notes = []
     if resampling.is_auto:
         rule = _best_size(regression, posterior, whole, resampler)
         resampler = replace(resampling, bootstrap_size=rule).over(units)
         notes.append(f"The bootstrap size was chosen as {rule}.")
 
-    result = BaggedSelection.run(regression, posterior, resampler, notes, progress)
+    with runner.working_on(lambda: posterior.identity() | resampling.identity()):
+        result = BaggedSelection.run(regression, posterior, resampler, notes, runner)
     health.announce(result.standard.problems, result.problems)
     return result
 

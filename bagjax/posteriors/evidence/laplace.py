@@ -97,44 +97,33 @@ class LaplacePosterior:
         return self.programs.get(self.density, device, self.lockstep, retry=True)
 
 
-@dataclass(frozen=True, eq=False)
-class StandardModes:
-    """The standard posterior, found from several starting points, as chains would be."""
+def replicates(
+    programs: Programs,
+    whole: Density,
+    density: Density,
+    standard: Solutions,
+    reported: tuple[str, ...],
+    seed: int,
+) -> LaplacePosterior:
+    """The weighted posterior whose searches begin at the standard fit's best mode."""
+    best = np.argmax(np.nan_to_num(standard["evidence"]["log"], nan=-np.inf))
+    mean, root = standard["mode"][best], standard["root"][best]
 
-    posterior: LaplacePosterior
-    solutions: Solutions
+    def start(_: int, selection: Selection) -> Normal:
+        origins = density.origins(whole, selection)
+        if origins is None:
+            return Normal(mean, Metric(root, np.ones(0), None))
+        return _normal(mean[origins], np.linalg.norm(root, axis=1)[origins])
 
-    def replicates(
-        self, programs: Programs, density: Density, reported: tuple[str, ...]
-    ) -> LaplacePosterior:
-        best = np.argmax(np.nan_to_num(self.solutions["evidence"]["log"], nan=-np.inf))
-        normal = pick(self.solutions["state"], best)
-
-        def start(_: int, selection: Selection) -> Normal:
-            origins = density.origins(self.posterior.density, selection)
-            if origins is None:
-                return normal
-            return _normal(
-                normal.mean[origins], np.linalg.norm(normal.metric.dense, axis=1)[origins]
-            )
-
-        settings = programs.settings
-        return replace(
-            self.posterior,
-            programs=programs,
-            density=density,
-            purpose="replicate",
-            num_draws=settings.num_draws or _default_draws(programs, density),
-            reported=reported,
-            start=start,
-            checks=(POINTS, 8 * POINTS),
-            keep_state=False,
-        )
+    draws = programs.settings.num_draws or _default_draws(programs, density)
+    checks = POINTS, 8 * POINTS
+    return LaplacePosterior(programs, density, seed, "replicate", draws, reported, start, checks)
 
 
-def fit_modes(
+def fit_standard(
     programs: Programs, density: Density, reported: tuple[str, ...], seed: int, progress: str | None
-) -> StandardModes:
+) -> Solutions:
+    """The standard posterior's mode, sought from as many starting points as there are chains."""
     settings = programs.settings
     rng = np.random.Generator(random_stream(seed, "start", 0))
     points = finite_points(density.binding, rng, [1.0] * settings.num_chains)
@@ -151,10 +140,10 @@ def fit_modes(
     )
     ones = np.ones(density.units.count, np.int32)
     solutions = posterior.run(lambda _: ones, range(settings.num_chains), progress)
-    modes = solutions["state"]
+    modes = solutions.pop("state")
     apart = pick(modes.metric, 0).whiten(modes.mean - modes.mean[0])
     solutions["faults"]["chains disagree"] = np.full(len(apart), not (np.abs(apart) < 1).all())
-    return StandardModes(posterior, solutions)
+    return solutions | {"mode": modes.mean, "root": modes.metric.dense}
 
 
 def _default_draws(programs: Programs, density: Density) -> int:

@@ -40,9 +40,7 @@ class Survey:
     rows: Rows
 
     @classmethod
-    def of(
-        cls, model: Callable[..., Any], data: Any, choice: Choice, labels: Collection[str] = ()
-    ) -> "Survey":
+    def of(cls, model: Any, data: Any, choice: Choice, labels: Collection[str] = ()) -> "Survey":
         inputs = read_inputs(model, data, labels)
         bindings = bind(inputs)
         return cls(inputs, choice, bindings, find_rows(bindings[0].sites, choice))

@@ -44,6 +44,9 @@ class Binding:
         with runtime.TRACING, runtime.precision():
             object.__setattr__(self, "sites", find_sites(self.run, self.traced, self.constant))
 
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_evaluators": []}  # Compiled programs cannot be pickled.
+
     def run(self, arrays: Arrays) -> None:
         self.model(**(self.constant | arrays))
 
@@ -177,11 +180,14 @@ def bind(inputs: Inputs) -> list[Binding]:
 
 def random_points(binding: Binding, rng: np.random.Generator, radius: float) -> Iterator[Arrays]:
     """Unconstrained points to try, the first few within the radius."""
-    for attempt in range(200):
+    for attempt in range(400):
         # Later attempts look both nearer and farther, for supports that depend on parameters.
         width = radius if attempt < 5 else math.exp(rng.uniform(-5, 3.5))
+        far = attempt >= 100  # For a bound on a raw scale, one site at a time matters.
         yield {
-            name: rng.uniform(-width, width, site.shape)
+            name: rng.uniform(-1, 1, site.shape) * math.exp(rng.uniform(-4, 16))
+            if far
+            else rng.uniform(-width, width, site.shape)
             for name, site in binding.sites.latent.items()
         }
 

@@ -9,6 +9,7 @@ import numpy as np
 import pandas as pd
 
 from bagjax.checks import listing, suggest
+from bagjax.posteriors.model.templates import Built, Template
 
 PANDAS = (pd.DataFrame, pd.Series)
 
@@ -29,12 +30,19 @@ class Inputs:
         shapes = tables | {name: array.shape for name, array in self.arrays.items()}
         return {name: shape for name, shape in shapes.items() if shape}
 
+    @property
+    def source_rows(self) -> np.ndarray | None:
+        """Where the model's rows are not the user's, the one that each came from."""
+        return self.original.source_rows if isinstance(self.original, Built) else None
+
     def describe(self) -> str:
         return ", ".join(f"{name} {shape}" for name, shape in self.shapes.items())
 
 
-def read_inputs(model: Callable[..., Any], data: Any, labels: Collection[str] = ()) -> Inputs:
+def read_inputs(model: Any, data: Any, labels: Collection[str] = ()) -> Inputs:
     """`labels` names entries that may be there only to say what to resample."""
+    if isinstance(model, Template):
+        model, data = model.build(data)
     if not callable(model):
         raise ValueError(f"model must be a NumPyro model function, not {type(model).__name__}.")
     if isinstance(data, pd.DataFrame):
@@ -83,8 +91,10 @@ def _unnested(model: Callable[..., Any], data: Mapping[str, Any]) -> Callable[..
     return lambda **flat: model(**rebuilt(data, flat, ""))
 
 
-def named_arguments(model: Callable[..., Any]) -> dict[str, inspect.Parameter] | None:
+def named_arguments(model: Any) -> dict[str, inspect.Parameter] | None:
     """The arguments that the model takes by name, or None if it takes any."""
+    if isinstance(model, Template):
+        return None
     parameters = inspect.signature(model).parameters
     if any(p.kind is p.VAR_KEYWORD for p in parameters.values()):
         return None

@@ -10,6 +10,7 @@ import pandas as pd
 from bagjax.checks import listing, names_among, one_of
 from bagjax.posteriors.model.binding import Binding, bind, take_rows
 from bagjax.posteriors.model.inputs import Inputs, flattened, named_arguments, read_inputs
+from bagjax.posteriors.model.templates import Built
 from bagjax.posteriors.model.weighting import Weighting
 
 _MOST_CLASSES = 200
@@ -27,14 +28,20 @@ class NewData:
 
     @classmethod
     def of(
-        cls, weighting: Weighting, fitted: Inputs, fresh: frozenset[str], data: Any
+        cls,
+        weighting: Weighting,
+        fitted: Inputs,
+        fresh: frozenset[str],
+        data: Any,
+        rows: int | None,
     ) -> "NewData":
-        given, absent = _completed(weighting, fitted, data)
+        given, absent = _completed(weighting, fitted, data, rows)
         inputs = read_inputs(weighting.binding.model, given)
         ways = bind(inputs)
         new = cls(weighting, fitted, ways[0 if weighting.binding.traced else -1], fresh, absent)
         new._refuse_other_shapes(inputs)
-        new._refuse_new_levels(fitted, inputs)
+        if not isinstance(fitted.original, Built):  # Such a model makes room for new groups.
+            new._refuse_new_levels(fitted, inputs)
         return new
 
     @property
@@ -51,6 +58,16 @@ class NewData:
         names = tuple(wanted) if sites is None else names_among("sites", sites, observed + others)
         if not names:
             raise ValueError("A factor cannot be drawn from. Name deterministic sites with sites=.")
+        for name in self.hidden(()):
+            site = known.observed[name]
+            if site.is_multivariate and (
+                given := site.observes & self.weighting.axes.keys() - self.absent
+            ):
+                raise ValueError(
+                    f"Site {name!r} observes {listing(sorted(given))} together with what is to be "
+                    "predicted, and cannot be split. Write it as two sites: one for what is given, "
+                    "and one for the rest given that."
+                )
         self.require(*(known.needs[name] for name in (*names, *self.fresh)))
         return names
 
@@ -162,7 +179,7 @@ class NewData:
 
 
 def _completed(
-    weighting: Weighting, fitted: Inputs, data: Any
+    weighting: Weighting, fitted: Inputs, data: Any, rows: int | None
 ) -> tuple[dict[str, Any], frozenset[str]]:
     """New data, with the fit's constants, and placeholders for the rows' entries that it lacks."""
     if isinstance(data, pd.DataFrame):
@@ -173,6 +190,7 @@ def _completed(
     data = {name: value for name, value in flattened(data).items() if value is not None}
     axes = weighting.axes or dict.fromkeys(fitted.shapes, 0)
     lengths = {np.shape(data[k])[a] for k, a in axes.items() if np.ndim(data.get(k)) > a}
+    lengths |= set() if rows is None else {rows}
     if len(lengths) != 1:
         raise ValueError(
             f"The new data need the same number of rows in each of {listing(axes)} that they hold, "

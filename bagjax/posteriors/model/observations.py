@@ -1,7 +1,7 @@
 """What a model observes. Evidences can be compared only between models that observe the same."""
 
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -48,9 +48,9 @@ class Observations:
         observed = binding.sites.observed
         seen = [name for name, site in observed.items() if not site.is_factor]
 
-        def look(point: Arrays, arrays: Arrays) -> dict[str, Any]:
+        def look(point: Arrays, arrays: Arrays) -> tuple[Arrays, Arrays]:
             trace = handlers.trace(binding.constrained(point)).get_trace(arrays)
-            found = {}
+            found, strays = {}, {}
             for name, site in ((name, trace[name]) for name in seen):
                 shape, event = observed[name].shape, site["fn"].event_shape
                 scale = 1.0 if site["scale"] is None else site["scale"]
@@ -58,14 +58,23 @@ class Observations:
                 mask, scale = (each.reshape(shape + (1,) * len(event)) for each in by_term)
                 values = jnp.where(mask, jnp.asarray(site["value"], float), jnp.nan)
                 found[name] = jnp.broadcast_arrays(values, jnp.where(mask, scale, 0.0))
-            return found
+                inside = site["fn"].support(site["value"]) | ~by_term[0]
+                strays[name] = (~inside & jnp.isfinite(site["fn"].log_prob(site["value"]))).any()
+            return found, strays
 
         points = weighting.point, {name: value + 0.5 for name, value in weighting.point.items()}
         with runtime.precision():
             program = runtime.compiled_by_content(look, points[0], binding.traced, quick=True)
-            first, second = jax.device_get([program(point, binding.traced) for point in points])
+            (first, strays), (second, _) = jax.device_get(
+                [program(point, binding.traced) for point in points]
+            )
         columns = []
         for name in seen:
+            if strays[name]:
+                raise Unsupported(
+                    f"Site {name!r} gives a density to values outside its support, since NumPyro's "
+                    "validation is off. Its evidence would be too high. Turn validation on."
+                )
             if not all(map(close, first[name], second[name])):
                 raise Unsupported(
                     f"What site {name!r} observes depends on the parameters. {_SAME} Pass the "

@@ -11,7 +11,6 @@ from numpyro.distributions import (
     ImproperUniform,
     Independent,
     MaskedDistribution,
-    TransformedDistribution,
     biject_to,
     constraints,
 )
@@ -25,7 +24,7 @@ from bagjax.posteriors.model.weighting import Weighting
 _WHY = "The evidence would then be off by an unknown factor."
 #: Offsets from a density's peak, from 1e-8 to 1e9, each 1% farther than the last.
 _OFFSETS = 1e-6 * np.sinh(np.linspace(-35, 35, 7001))
-_MOST_COMPONENTS = 50
+_MOST_COMPONENTS, _MOST_INTEGRALS = 50, 2000
 
 
 def check_prior(weighting: Weighting, prior_sites: Any) -> list[str]:
@@ -33,7 +32,8 @@ def check_prior(weighting: Weighting, prior_sites: Any) -> list[str]:
     binding = weighting.binding
     for name, site in binding.sites.observed.items():
         named = name == prior_sites or name in (prior_sites or ())
-        if name not in weighting.rows.sites and (site.is_factor or named or not site.observes):
+        held = name not in weighting.rows.sites and (site.is_factor or named or not site.observes)
+        if held or (site.is_factor and binding.traced and not site.reads):
             raise Unsupported(
                 f"Site {name!r} is a penalty or a soft constraint, which leaves the prior "
                 f"unnormalised. {_WHY} Build it into the distribution of a latent site."
@@ -43,6 +43,19 @@ def check_prior(weighting: Weighting, prior_sites: Any) -> list[str]:
     def measure(point: Arrays, arrays: Arrays) -> dict[tuple[str, str], Any]:
         trace = handlers.trace(binding.constrained(point)).get_trace(arrays)
         found: dict[tuple[str, str], Any] = {}
+        for name in (name for name, site in trace.items() if site["type"] == "param"):
+            raise Unsupported(
+                f"Site {name!r} is a numpyro.param, which would stay at its starting value. Make "
+                "it a sample site with a prior, or a plain constant."
+            )
+        for name, site in binding.sites.observed.items():
+            distribution = trace[name]["fn"]
+            if not all(map(_is_numpyros, layers(distribution))):
+                plain = not (site.is_discrete or site.is_multivariate or site.is_masked)
+                if plain and np.prod(site.shape) <= _MOST_INTEGRALS:
+                    found["mass", name] = _mass(distribution)
+                else:
+                    unchecked.append(name)
         for name in binding.sites.latent:
             distribution, scale = trace[name]["fn"], trace[name]["scale"]
             _refuse_flat(name, distribution)
@@ -72,7 +85,7 @@ def check_prior(weighting: Weighting, prior_sites: Any) -> list[str]:
             )
         if kind == "mass" and not (np.abs(value - 1) < 0.02).all():
             raise Unsupported(
-                f"The prior of site {name!r} does not integrate to 1 over its support. {_WHY} Use "
+                f"The density of site {name!r} does not integrate to 1. {_WHY} Use "
                 "a normalised distribution, such as a truncated or folded one."
             )
     return list(dict.fromkeys(unchecked))
@@ -102,12 +115,15 @@ def refuse_interchangeable_components(weighting: Weighting) -> None:
 
         with runtime.precision():
             program = runtime.compiled_by_content(log_probs, values, binding.traced, quick=True)
-            before, after = jax.device_get([program(v, binding.traced) for v in (values, swapped)])
-        if all(close(before[name], after[name]) for name in before):
+            # Two components' weights are often written as w and 1 - w.
+            shares = (k for k, v in values.items() if length == 2 and not v.shape and 0 < v < 1)
+            trials = [values, swapped, *(swapped | {name: 1 - values[name]} for name in shares)]
+            before, *others = jax.device_get([program(each, binding.traced) for each in trials])
+        if any(all(close(before[name], after[name]) for name in before) for after in others):
             raise Unsupported(
                 f"The {length} components in site {listing(axes)} can swap places. A chain keeps "
-                "to one order, and would find only that order's share of the evidence. Order "
-                "them, as in TransformedDistribution(Normal(...).expand([K]), OrderedTransform())."
+                "to one order, and would find only that order's share of the evidence. Give "
+                "them a prior that orders them, such as one on the first and on positive gaps."
             )
 
 
@@ -126,7 +142,7 @@ def _is_numpyros(layer: Any) -> bool:
 
 
 def _is_home_made(layer: Any) -> bool:
-    return not _is_numpyros(layer) or type(layer) is TransformedDistribution or _is_cut(layer)
+    return not _is_numpyros(layer) or _is_cut(layer)
 
 
 def _is_cut(layer: Any) -> bool:

@@ -40,6 +40,7 @@ class Observed:
     is_factor: bool
     is_masked: bool
     is_mixture: bool
+    is_multivariate: bool
     constant_value: Any  #: The observations, unless they are traced.
     is_discrete: bool
     classes: range | None  #: The values that it can take, if they are a known few.
@@ -175,7 +176,7 @@ def _observed(site: dict[str, Any], shape: Shape) -> Observed:
     bounds = [getattr(support, end, None) for end in ("lower_bound", "upper_bound")]
     if support.is_discrete and all(isinstance(bound, int) for bound in bounds):
         classes = range(int(bounds[0] or 0), int(bounds[1] or 0) + 1)
-    facts = Unit in kinds, MaskedDistribution in kinds, mixture
+    facts = Unit in kinds, MaskedDistribution in kinds, mixture, bool(distribution.event_shape)
     return Observed(shape, batch, plates, *facts, constant, bool(support.is_discrete), classes)
 
 

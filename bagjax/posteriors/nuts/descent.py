@@ -5,7 +5,6 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-import optax
 from jax import lax
 from numpyro.infer.hmc_util import IntegratorState
 
@@ -36,6 +35,8 @@ def descend(
 
     It backtracks by hand because Optax's line searches would compile the model twice more.
     """
+    import optax  # Only tracing needs it, and a program from the disk is not traced.
+
     lbfgs = optax.scale_by_lbfgs(memory_size=8)
 
     def unfinished(search: _Search) -> jax.Array:

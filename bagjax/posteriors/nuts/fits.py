@@ -1,6 +1,6 @@
 """Fit the standard posterior once, and start every replicate from what it learnt."""
 
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -20,63 +20,67 @@ from bagjax.resample import random_stream
 _MOST_R_HAT = 1.05
 
 
-@dataclass(frozen=True, eq=False)
-class StandardRun:
-    posterior: NutsPosterior
-    solutions: execute.Solutions
+def replicates(
+    programs: Programs,
+    whole: Density,
+    density: Density,
+    standard: execute.Solutions,
+    reported: tuple[str, ...],
+    seed: int,
+    evidence: Any,
+) -> NutsPosterior:
+    """The weighted posterior whose chains begin at the standard fit's draws, with its tuning."""
+    settings = programs.settings
+    states, draws = (
+        State(**standard["state"] | {"metric": Metric(**standard["metric"])}),
+        standard["unconstrained"],
+    )
+    # A chain that failed its checks is a poor guide, unless all did.
+    failed = np.any(list(standard["faults"].values()), axis=0)
+    guides = np.flatnonzero(~failed | failed.all())
+    step = float(np.median(states.step[guides]))
+    states = pick(states, np.arange(len(draws)))
+    states.iterations[:] = states.gradients[:] = 0
+    if step < ROUGH_STEP:
+        pooled = draws[guides].reshape(1, -1, draws.shape[-1])
+        put(states.metric, slice(None), refit_to_draws(pick(states.metric, guides[:1]), pooled))
+    by_chain = [pick(states, chain) for chain in guides]
 
-    def replicates(
-        self, programs: Programs, density: Density, reported: tuple[str, ...]
-    ) -> NutsPosterior:
-        """The weighted posterior whose chains begin at this fit's draws, with its tuning."""
-        settings = programs.settings
-        states, draws = self.solutions["state"], self.solutions["unconstrained"]
-        # A chain that failed its checks is a poor guide, unless all did.
-        failed = np.any(list(self.solutions["faults"].values()), axis=0)
-        guides = np.flatnonzero(~failed | failed.all())
-        step = float(np.median(states.step[guides]))
-        states = pick(states, np.arange(len(draws)))
-        states.iterations[:] = states.gradients[:] = 0
-        if step < ROUGH_STEP:
-            pooled = draws[guides].reshape(1, -1, draws.shape[-1])
-            put(states.metric, slice(None), refit_to_draws(pick(states.metric, guides[:1]), pooled))
-        by_chain = [pick(states, chain) for chain in guides]
+    def start(index: int, selection: Selection) -> State:
+        turn, chain = divmod(index, len(guides))
+        state = by_chain[chain]
+        # A large odd stride takes draws that are far apart in the chain.
+        position = draws[guides[chain], turn * 101 % draws.shape[1]]
+        origins = density.origins(whole, selection)
+        if origins is None:
+            return state._replace(position=position)
+        local = origins[density.num_globals :] - density.num_globals
+        shell = Metric.identity(1, density.dimension, density.num_globals)
+        coupling = None if shell.coupling is None else shell.coupling[0]
+        if coupling is not None and state.metric.coupling is not None:
+            coupling = state.metric.coupling[local]
+        metric = Metric(state.metric.dense, state.metric.scale[local], coupling)
+        return state._replace(position=position[origins], metric=metric)
 
-        def start(index: int, selection: Selection) -> State:
-            turn, chain = divmod(index, len(guides))
-            state = by_chain[chain]
-            # A large odd stride takes draws that are far apart in the chain.
-            position = draws[guides[chain], turn * 101 % draws.shape[1]]
-            origins = density.origins(self.posterior.density, selection)
-            if origins is None:
-                return state._replace(position=position)
-            local = origins[density.num_globals :] - density.num_globals
-            shell = Metric.identity(1, density.dimension, density.num_globals)
-            coupling = None if shell.coupling is None else shell.coupling[0]
-            if coupling is not None and state.metric.coupling is not None:
-                coupling = state.metric.coupling[local]
-            metric = Metric(state.metric.dense, state.metric.scale[local], coupling)
-            return state._replace(position=position[origins], metric=metric)
-
-        num_draws = settings.num_draws or default_draws(density.dimension, settings.target_ess)
-        statistics = self.solutions["statistics"]
-        ess, iterations = statistics["ess_bulk"][guides], statistics["iterations"][guides]
-        # Where the standard fit diverged, shorter steps from the start cost less than reruns.
-        delicate = statistics["divergences"].any() or (statistics["attempts"] > 1).any()
-        target_accept = max(settings.target_accept, 0.9 * delicate)
-        return replace(
-            self.posterior,
-            programs=programs,
-            density=density,
-            purpose="replicate",
-            num_draws=num_draws,
-            iterations=planned_iterations(ess, iterations, num_draws, settings.ess_for(num_draws)),
-            reported=reported,
-            start=start,
-            warm_up=lambda chains: short_warmup(chains, target_accept, step),
-            lockstep_depth=lockstep_depth(step),
-            keep_state=False,
-        )
+    num_draws = settings.num_draws or default_draws(density.dimension, settings.target_ess)
+    statistics = standard["statistics"]
+    ess, iterations = statistics["ess_bulk"][guides], statistics["iterations"][guides]
+    # Where the standard fit diverged, shorter steps from the start cost less than reruns.
+    delicate = statistics["divergences"].any() or (statistics["attempts"] > 1).any()
+    target_accept = max(settings.target_accept, 0.9 * delicate)
+    return NutsPosterior(
+        programs=programs,
+        density=density,
+        seed=seed,
+        purpose="replicate",
+        num_draws=num_draws,
+        iterations=planned_iterations(ess, iterations, num_draws, settings.ess_for(num_draws)),
+        reported=reported,
+        start=start,
+        warm_up=lambda chains: short_warmup(chains, target_accept, step),
+        lockstep_depth=lockstep_depth(step),
+        evidence=evidence,
+    )
 
 
 def fit_standard(
@@ -85,8 +89,8 @@ def fit_standard(
     reported: tuple[str, ...],
     seed: int,
     progress: str | None,
-    evidence: Any = None,
-) -> StandardRun:
+    evidence: Any,
+) -> execute.Solutions:
     settings = programs.settings
     rng = np.random.Generator(random_stream(seed, "start", 0))
     points = finite_points(density.binding, rng, [1.0] * settings.num_chains)
@@ -119,7 +123,8 @@ def fit_standard(
     if _disagree(solutions) and np.median(solutions["statistics"]["gradients"]) < MOST_GRADIENTS:
         solutions = run(_second_try(posterior, solutions["state"]))
     solutions["faults"]["chains disagree"] = np.full(settings.num_chains, _disagree(solutions))
-    return StandardRun(posterior, solutions)
+    state = solutions["state"]._asdict()  # As dictionaries, which a checkpoint can hold.
+    return solutions | {"metric": state.pop("metric")._asdict(), "state": state}
 
 
 def _disagree(solutions: execute.Solutions) -> bool:

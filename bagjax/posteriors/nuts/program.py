@@ -147,13 +147,18 @@ class Program:
         arguments = (self.arrays, *arguments)
         key = function.__name__, static, self.density.fingerprint, self.lanes, self.lockstep
 
+        one_kernel = (
+            function == self._advance and self.device.platform == "cpu" and not self.lockstep
+        )
+
         def lower() -> Any:
-            if function == self._advance and self.device.platform == "cpu" and not self.lockstep:
+            if one_kernel:
                 return runtime.lower_as_one_kernel(function, *arguments)
             return jax.jit(partial(function, *static)).lower(*arguments)
 
         with runtime.precision(self.precision):
-            return runtime.compiled((key, self.precision), lower, self.device)(*arguments)
+            found = runtime.compiled((key, self.precision), lower, self.device)(*arguments)
+        return found[1] if one_kernel else found
 
     def _padded(self, tree: Any, idle: bool = False) -> Any:
         """Fill the unused lanes with copies of the last chain, and cast to the precision."""

@@ -9,6 +9,7 @@ import numpy as np
 import pandas as pd
 
 from bagjax.checks import listing, names_among
+from bagjax.columns import is_factor, numbers, refuse_missing
 
 MOST_COLUMNS = 500
 
@@ -26,9 +27,9 @@ class Encoding:
     @classmethod
     def of(cls, table: pd.DataFrame, groups: Any, interactions: Any) -> "Encoding":
         levels = {
-            name: _levels(name, column)
+            str(name): _levels(name, column)
             for name, column in table.items()
-            if _is_factor(name, column)
+            if is_factor(name, column)
         }
         columns = {
             name: [f"{name}[{level}]" for level in levels[name][1:]] if name in levels else [name]
@@ -86,8 +87,9 @@ class Encoding:
             if name not in self.levels:
                 values[name] = numbers(f"Column {name!r} of X", table[name])
                 continue
-            _refuse_missing(f"Column {name!r} of X", table[name])
-            codes = pd.Index(self.levels[name]).get_indexer(table[name].astype(str))
+            refuse_missing(f"Column {name!r} of X", table[name])
+            numbered, distinct = pd.factorize(table[name])
+            codes = pd.Index(self.levels[name]).get_indexer(list(map(_label, distinct)))[numbered]
             if (codes < 0).any():
                 raise ValueError(
                     f"Column {name!r} has the level {table[name].iloc[np.argmin(codes)]!r}, which "
@@ -114,56 +116,32 @@ def as_table(X: Any) -> pd.DataFrame:
     return table
 
 
-def response(y: Any, table: pd.DataFrame, X: Any) -> np.ndarray:
+def refuse_other_order(name: str, given: Any, X: Any) -> None:
+    """Rows are matched by position, which would be wrong for labelled rows in another order."""
+    for each in X.values() if isinstance(X, Mapping) else [X]:
+        labelled = all(isinstance(one, pd.Series | pd.DataFrame) for one in (given, each))
+        if labelled and not given.index.equals(each.index) and given.index.isin(each.index).all():
+            raise ValueError(
+                f"X and {name} have the same row labels in different orders. Sort them alike."
+            )
+
+
+def response(y: Any, table: pd.DataFrame) -> np.ndarray:
     if np.shape(y) not in ((len(table),), (len(table), 1)):
         raise ValueError(
             f"y has shape {np.shape(y)}, but X has {len(table)} rows. Give one number for each."
         )
-    labelled = isinstance(y, pd.Series | pd.DataFrame) and isinstance(X, pd.Series | pd.DataFrame)
-    if labelled and not y.index.equals(X.index) and y.index.isin(X.index).all():
-        raise ValueError(
-            "X and y have the same row labels in different orders. Pass y.loc[X.index]."
-        )
     return numbers("y", as_table(y).iloc[:, 0])
 
 
-def numbers(what: str, column: pd.Series) -> np.ndarray:
-    _refuse_missing(what, column)
-    values = pd.to_numeric(column, errors="coerce").to_numpy(float)
-    if not np.isfinite(values).all():
-        row = int(np.argmin(np.isfinite(values)))
-        raise ValueError(
-            f"{what} holds {column.iloc[row]!r} in {_row(column, row)}. Give a finite number."
-        )
-    return values
-
-
-def _refuse_missing(what: str, column: pd.Series) -> None:
-    if (missing := column.isna().to_numpy()).any():
-        raise ValueError(
-            f"{what} has {missing.sum()} missing value(s), first in "
-            f"{_row(column, int(missing.argmax()))}. Drop those rows, or fill them in."
-        )
-
-
-def _row(column: pd.Series, place: int) -> str:
-    label = column.index[place]
-    return f"row {place} (counting from 0)" + ("" if label == place else f", labelled {label}")
-
-
-def _is_factor(name: Any, column: pd.Series) -> bool:
-    if column.dtype.kind in "mMc":
-        raise ValueError(f"Column {name!r} has type {column.dtype}. Convert it to real numbers.")
-    if isinstance(column.dtype, pd.CategoricalDtype) or column.dtype.kind in "biuf":
-        return isinstance(column.dtype, pd.CategoricalDtype)
-    # Mostly numbers are numbers with a stray word, which must not become a factor unnoticed.
-    return bool(pd.to_numeric(column.dropna(), errors="coerce").notna().mean() <= 0.5)
-
-
 def _levels(name: Any, column: pd.Series) -> list[str]:
-    _refuse_missing(f"Column {name!r} of X", column)
+    refuse_missing(f"Column {name!r} of X", column)
     seen = pd.Categorical(column).remove_unused_categories().categories
-    return list(dict.fromkeys(seen.astype(str)))
+    return list(dict.fromkeys(map(_label, seen)))
+
+
+def _label(level: Any) -> str:
+    return str(int(level) if isinstance(level, float) and level.is_integer() else level)
 
 
 def _grouped(columns: dict[str, list[str]], groups: Any) -> dict[str, list[str]]:

@@ -26,7 +26,8 @@ _SAFE_PIVOT = 1e-6
 class Rules(NamedTuple):
     """The model space, as arrays."""
 
-    columns: Any  #: (term + 1, widest)
+    columns: Any  #: (term + 1, widest). The last has only padding, and so scores a model as it is.
+    by_width: Any  #: The same, cut into runs of terms that need little padding.
     log_odds: Any
     by_size: Any  #: With -inf appended, which is also where a size of -1 points.
     requires: Any  #: None if no term requires another.
@@ -126,16 +127,10 @@ def run(prior: Any, rules: Rules, padded: Problem, model: Any, key: Any, steps: 
 
 def _log_odds_of_flips(prior: Any, rules: Rules, padded: Problem, chain: _Chain) -> jax.Array:
     """For each term, the posterior of the model with it flipped over this model's."""
-    model, response = chain.model, len(chain.matrix) - 1
-    # The term past the last has only padding, and so scores the model as it is.
-    index = jnp.concat([rules.columns.T, jnp.full((1, len(model) + 1), response)])
-    blocks = chain.matrix.ravel().take(cells(index, response + 1), mode="clip")
-    blocks, cost = apart(blocks, chain.step), chain.cost
-    for columns in rules.columns.T:
-        pivot, column = blocks[0, 0], blocks[0, 1:]
-        cost += _cost_of_flip(prior, pivot, padded.offsets[:, 0, 0].take(columns, mode="clip"))
-        blocks = blocks[1:, 1:] - (column / pivot)[:, None] * column
-    scores = prior.score(cost[None], blocks[0], padded.constants)[0]
+    model = chain.model
+    parts = [_flipped(prior, padded, chain, columns) for columns in rules.by_width]
+    cost, residual = (jnp.concat(each) for each in zip(*parts, strict=True))
+    scores = prior.score(cost[None], residual[None], padded.constants)[0]
     scores = apart(scores, chain.step)
 
     size = model.sum()
@@ -145,6 +140,24 @@ def _log_odds_of_flips(prior: Any, rules: Rules, padded: Problem, chain: _Chain)
         blocked = jnp.where(model, model @ rules.requires, rules.requires @ ~model) > 0
         odds = jnp.where(blocked, -jnp.inf, odds)
     return apart(odds + scores[:-1] - scores[-1], chain.step)
+
+
+def _flipped(prior: Any, padded: Problem, chain: _Chain, columns: Any) -> tuple[Any, Any]:
+    """The cost and residual with each of some terms flipped, given as rows of their columns."""
+    side, (count, width) = len(chain.matrix), columns.shape
+    index = jnp.concat([columns.T, jnp.full((1, count), side - 1)])
+    blocks = apart(chain.matrix.ravel().take(cells(index, side), mode="clip"), chain.step)
+    offsets = padded.offsets[:, 0, 0].take(columns.T, mode="clip")
+
+    def eliminate(place: Any, state: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
+        blocks, cost = state
+        pivot, column = blocks[place, place], blocks[place]
+        cost += _cost_of_flip(prior, pivot, offsets[place])
+        return blocks - (column / pivot)[:, None] * column, cost
+
+    start = blocks, jnp.full(count, chain.cost)
+    blocks, cost = eliminate(0, start) if width == 1 else lax.fori_loop(0, width, eliminate, start)
+    return cost, blocks[-1, -1]
 
 
 def _cost_of_flip(prior: Any, pivot: jax.Array, offset: jax.Array) -> jax.Array:

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from bagjax.checks import listing
 from bagjax.posteriors.subsets.priors import (
     DEPENDENT,
     CoefficientPrior,
@@ -92,7 +93,14 @@ class Scaled(NamedTuple):
         matrix[:, -1, -1] = matrix[:, columns, columns] = 1
         lacking = np.zeros(len(matrix))
         if prior.NEGLIGIBLE:
-            lacking += (np.linalg.eigvalsh(matrix[:, :-1, :-1]) < prior.NEGLIGIBLE / 100).sum(1)
+            values, vectors = np.linalg.eigh(matrix[:, :-1, :-1])
+            null = values < prior.NEGLIGIBLE / 100
+            lacking += null.sum(1)
+            # What lies along such a direction is rounding, which no model may be fitted to.
+            vectors *= null[:, None]
+            matrix[:, :-1, :-1] -= vectors * values[:, None] @ vectors.mT
+            matrix[:, :-1, -1:] -= vectors @ (vectors.mT @ matrix[:, :-1, -1:])
+            matrix[:, -1, :-1] = matrix[:, :-1, -1]
         return cls(matrix, scale, offsets, (diagonal[:, :-1] > 0).sum(1) - lacking, lacking > 0)
 
     def invertible(self) -> "Scaled":
@@ -164,7 +172,7 @@ def cells(index: Any, side: int) -> Any:
     return index[:, None] * side + index + repeated
 
 
-def refuse_if_rounding_decides(moments: Moments, prior: CoefficientPrior) -> None:
+def refuse_if_rounding_decides(moments: Moments, prior: CoefficientPrior, names: list[str]) -> None:
     """A Gram matrix squares the data, and so loses a spread that is tiny beside their mean."""
     if not np.isfinite(moments.products).all():
         raise ValueError("The squares of the data overflow. Leave standardize=True.")
@@ -175,3 +183,14 @@ def refuse_if_rounding_decides(moments: Moments, prior: CoefficientPrior) -> Non
                 "On these scales, X and y are so nearly collinear that rounding would decide "
                 "between models. Leave standardize=True, or raise the prior's precision and b."
             )
+        return
+    columns = moments.products[0, :-1, :-1]
+    scale = np.sqrt(np.where(columns.diagonal() > 0, columns.diagonal(), 1))
+    values, vectors = np.linalg.eigh(columns / np.outer(scale, scale))
+    if (doubtful := (values > 1e-13) & (values < 10 * DEPENDENT)).any():
+        share = np.abs(vectors[:, doubtful.argmax()])
+        raise ValueError(
+            f"Column {listing(np.array(names)[share > share.max() / 10].tolist())} are almost, but "
+            "not exactly, collinear, and under a g-prior rounding would decide between them. Drop "
+            "one, centre a variable before taking its powers, or use NormalInverseGamma."
+        )

@@ -1,6 +1,6 @@
 """A regression's posterior over models for each count vector, by the method that suits its size."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -15,7 +15,7 @@ from bagjax.posteriors.subsets.priors import CoefficientPrior
 from bagjax.posteriors.subsets.space import Space
 from bagjax.posteriors.subsets.tree import Tree
 from bagjax.posteriors.subsets.walk import Walk
-from bagjax.resample import Units, evenly_spread, random_stream
+from bagjax.resample import Resampler, Units, evenly_spread, random_stream
 
 #: Models drawn from each replicate, for coefficients and predictions.
 NUM_MODELS = 100
@@ -49,19 +49,23 @@ class SubsetsPosterior:
     mcmc_error: float  #: The target for the standard posterior's inclusion probabilities.
     purpose: str = "replicate"
 
-    def standard(self, progress: bool) -> Solutions:
-        """`STANDARD_RUNS` runs on the data as given."""
+    def standard(self, progress: str | None) -> Solutions:
+        """`STANDARD_RUNS` runs of MCMC on the data as given, or one enumeration."""
         posterior, ones = replace(self, purpose="standard"), np.ones(self.units.count, np.int32)
         if isinstance(self.explorer, Walk):
-            return posterior.run(
-                lambda _: ones, range(STANDARD_RUNS), "standard" if progress else None
-            )
-        return posterior.run(lambda _: ones, range(1), None)
+            return execute.run(posterior, lambda _: ones, range(STANDARD_RUNS), progress)
+        return execute.run(posterior, lambda _: ones, range(1))
 
-    def run(
-        self, counts: Callable[[int], np.ndarray], indices: Sequence[int], progress: str | None
-    ) -> Solutions:
-        return execute.run(self, counts, indices, progress)
+    def replicates(self, resampler: Resampler, indices: range, progress: str | None) -> Solutions:
+        return execute.run(self, resampler.counts, indices, progress)
+
+    def identity(self) -> dict[str, Any]:
+        """All that its results depend on, beside the counts."""
+        return {
+            "data": self.data,
+            "model": self.explorer,
+            "settings": (self.intercept, self.mcmc_error),
+        }
 
     def moments(self, counts: Sequence[np.ndarray]) -> Moments:
         clustered = self.units.labels is not None

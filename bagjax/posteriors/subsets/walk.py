@@ -44,7 +44,7 @@ class Walk:
     ) -> tuple[Found, dict[str, np.ndarray]]:
         """Also returns each replicate's largest Monte Carlo error, and the steps that it took."""
         count, terms = len(places), self.space.num_terms
-        run = partial(self._run, self._by_chain(problem, chunk.device), generators, chunk)
+        run = partial(self._run, self._by_chain(problem), generators, chunk)
         models = np.array(list(map(self._starts, generators, problem.constants.power[:, 0])))
         steps = np.full(count, max(terms // 4, 8))
         most = _PATIENCE * terms / min(target, 0.05) ** 2 / SEGMENTS
@@ -81,15 +81,23 @@ class Walk:
     def _rules(self) -> Rules:
         space = self.space
         requires = space.requires.astype(float) if space.requires.any() else None
+        widths = np.array([*space.widths, 1])
+        cuts = np.flatnonzero(np.diff(np.ceil(np.log2(widths)))) + 1
+        runs = zip(np.split(space.columns_of_term, cuts), np.split(widths, cuts), strict=True)
         return Rules(
-            space.columns_of_term, space.log_odds, np.append(space.by_size, -np.inf), requires
+            space.columns_of_term,
+            [columns[:, : each.max()] for columns, each in runs],
+            space.log_odds,
+            np.append(space.by_size, -np.inf),
+            requires,
         )
 
-    def _by_chain(self, problem: Problem, device: Any) -> Problem:
+    def _by_chain(self, problem: Problem) -> Problem:
         """Each chain's own problem of one replicate, along a leading axis that fills the lanes."""
         padded = problem.padded()
         last = len(padded.root.cost) - 1
-        which = np.arange(self.capacity(device)).clip(max=last).repeat(_CHAINS)
+        # Powers of two, so that few widths are compiled.
+        which = np.arange(2 ** last.bit_length()).clip(max=last).repeat(_CHAINS)
 
         def lanes(array: np.ndarray, axis: int = 0) -> np.ndarray:
             return np.expand_dims(np.moveaxis(array, axis, 0)[which], axis + 1)

@@ -1,0 +1,1 @@
+"""Regression formulas, built into ordinary NumPyro models."""

@@ -1,0 +1,84 @@
+"""Compiled programs kept on disk, so that the command's next run neither traces nor compiles them.
+
+They are machine code and are loaded as such, so the folder is private to its user.
+"""
+
+import hashlib
+import os
+import pickle
+import platform
+import uuid
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import cache
+from importlib import metadata
+from pathlib import Path
+from typing import Any
+
+from jax.experimental import serialize_executable
+
+_MOST_BYTES = 2**30
+
+
+@dataclass(frozen=True)
+class ProgramCache:
+    folder: Path
+
+    def load(self, key: Any, device: Any) -> Any:
+        """The program, or None if it is absent or cannot be used."""
+        path = self._path(key, device)
+        try:
+            content = path.read_bytes()
+            if hashlib.sha256(content[32:]).digest() != content[:32]:
+                return None
+            path.touch()
+            code, inputs, outputs = pickle.loads(content[32:])
+            return serialize_executable.deserialize_and_load(
+                code, inputs, outputs, device.client, [device]
+            )
+        except Exception:  # Whatever went wrong, compiling again mends it.
+            return None
+
+    def save(self, key: Any, device: Any, program: Any) -> None:
+        draft = self.folder / f"{uuid.uuid4().hex}.program"
+        # Some programs cannot be stored, and the disk may be full. Neither should stop a run.
+        with suppress(Exception):
+            content = pickle.dumps(serialize_executable.serialize(program))
+            self.folder.mkdir(0o700, parents=True, exist_ok=True)
+            draft.write_bytes(hashlib.sha256(content).digest() + content)
+            draft.replace(self._path(key, device))
+            self._prune()
+        with suppress(OSError):
+            draft.unlink(missing_ok=True)
+
+    def _path(self, key: Any, device: Any) -> Path:
+        text = _stable((key, str(device), device.device_kind, _circumstances()))
+        return self.folder / f"{hashlib.sha256(text.encode()).hexdigest()}.program"
+
+    def _prune(self) -> None:
+        files = sorted(
+            (p.stat().st_mtime, p.stat().st_size, p) for p in self.folder.glob("*.program")
+        )
+        excess = sum(size for _, size, _ in files) - _MOST_BYTES
+        for _, size, path in files:
+            if excess > 0:
+                path.unlink()
+                excess -= size
+
+
+def _stable(key: Any) -> str:
+    """A function's repr holds its address."""
+    if type(key) is tuple:
+        return f"({', '.join(map(_stable, key))})"
+    return f"{key.__module__}.{key.__qualname__}" if callable(key) else repr(key)
+
+
+@cache
+def _circumstances() -> str:
+    """All that a program depends on beside its key. Another host may have another processor."""
+    source = hashlib.sha256()
+    for path in sorted(Path(__file__).parent.rglob("*.py")):
+        source.update(path.read_bytes())
+    versions = [metadata.version(name) for name in ("jax", "jaxlib", "numpyro", "optax")]
+    flags = sorted(item for item in os.environ.items() if item[0].startswith(("XLA_", "JAX_")))
+    return repr((source.hexdigest(), versions, flags, platform.node(), platform.python_version()))

@@ -1,0 +1,1 @@
+"""What the command writes about a result: tables, figures and a page."""

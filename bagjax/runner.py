@@ -1,0 +1,193 @@
+"""Where a verb's work is done, and what is kept of it: batches, checkpoints and other machines.
+
+A replicate depends only on the seed and its index, so how they are batched changes no result.
+"""
+
+import math
+import time
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, replace
+from itertools import groupby
+from typing import Any
+
+import jax
+import numpy as np
+from tqdm.auto import tqdm
+
+from bagjax import runtime
+from bagjax.checkpoint import Checkpoint, as_checkpoint
+from bagjax.execute import Solutions
+from bagjax.remote import Remote
+
+#: A CPU's batches aim to take so long, which is about what a crash then costs.
+_SECONDS = 3.0
+#: A GPU takes as long for a narrow batch as for a wide one, and compiles again for each width.
+_GPU_BATCH = 1000
+
+
+@dataclass(frozen=True, eq=False)
+class Runner:
+    progress: bool = False
+    checkpoint: Checkpoint | None = None
+    remote: Remote | None = None
+    prefix: str = ""
+
+    @classmethod
+    def of(cls, progress: bool, checkpoint: Any, executor: Any) -> "Runner":
+        return cls(
+            progress, as_checkpoint(checkpoint), None if executor is None else Remote(executor)
+        )
+
+    @contextmanager
+    def working_on(self, identity: Callable[[], dict[str, Any]]) -> Iterator[None]:
+        """`identity` gives all that the results depend on, except the number of replicates."""
+        with ExitStack() as stack:
+            if self.checkpoint:
+                stack.enter_context(self.checkpoint.claimed(identity()))
+            if self.remote:
+                stack.callback(self.remote.cancel)
+            yield
+
+    def within(self, name: str) -> "Runner":
+        """For one of several posteriors, without progress bars of its own."""
+        return replace(self, progress=False, prefix=f"{self.prefix}{name}-")
+
+    def standard(self, function: Callable[..., Solutions], *shared: Any) -> Solutions:
+        """`function(*shared, label)`, where the label is for a progress bar."""
+        part = f"{self.prefix}standard"
+        for _, _, solutions in self.checkpoint.batches(part) if self.checkpoint else ():
+            return solutions
+        if self.remote:
+            self.remote.start(None, function, shared, None)
+            solutions = self.remote.next_finished()[1].result()[0]
+        else:
+            solutions = function(*shared, "standard" if self.progress else None)
+        if self.checkpoint:
+            self.checkpoint.write(part, range(1), solutions)
+        return solutions
+
+    def replicates(
+        self, size: int, indices: range, function: Callable[..., Solutions], *shared: Any
+    ) -> Solutions:
+        """`function(*shared, some_indices, label)` over the replicates of one bootstrap size."""
+        part, found = f"{self.prefix}size{size}", _Collected(indices)
+        for start, stop, solutions in self.checkpoint.batches(part) if self.checkpoint else ():
+            found.add(range(start, stop), solutions)
+        whole = not (self.checkpoint or self.remote)
+        label = "replicates" if self.progress else None
+        pace = _Pace(found.missing(), len(indices) if whole else None)
+        batches = (
+            self._on_workers(self.remote, pace, function, shared)
+            if self.remote
+            else self._here(pace, function, shared, label if whole else None)
+        )
+        initial, hidden = len(indices) - pace.remaining, whole or not label
+        with tqdm(
+            total=len(indices), initial=initial, desc=label, unit="fit", disable=hidden
+        ) as bar:
+            for batch, solutions in batches:
+                if self.checkpoint:
+                    self.checkpoint.write(part, batch, solutions)
+                found.add(batch, solutions)
+                bar.update(len(batch))
+        return found.solutions
+
+    def _here(
+        self, pace: "_Pace", function: Callable[..., Solutions], shared: Any, label: str | None
+    ) -> Iterator[tuple[range, Solutions]]:
+        pace.learn(0, 0, runtime.devices()[0].platform)
+        while pace.remaining:
+            batch, start = pace.take(), time.perf_counter()
+            with pace.shrinking_if_out_of_memory(batch):
+                solutions = function(*shared, batch, label)
+                pace.learn(len(batch), time.perf_counter() - start, pace.platform)
+                yield batch, solutions
+
+    def _on_workers(
+        self, remote: Remote, pace: "_Pace", function: Callable[..., Solutions], shared: Any
+    ) -> Iterator[tuple[range, Solutions]]:
+        while pace.remaining or remote.num_running:
+            slots = remote.slots
+            while pace.remaining and remote.num_running < slots:
+                batch = pace.take(slots)
+                remote.start(batch, function, shared, batch, None)
+            batch, future = remote.next_finished()
+            with pace.shrinking_if_out_of_memory(batch):
+                solutions, seconds, platform = future.result()
+                pace.learn(len(batch), seconds, platform)
+                yield batch, solutions
+
+
+class _Pace:
+    """Cuts the work that is left into batches of a fitting size."""
+
+    def __init__(self, waiting: list[range], size: int | None) -> None:
+        self.waiting, self.adapts, self.platform = waiting, size is None, "cpu"
+        self.size, self.most = size or 2 * runtime.num_cores(), math.inf
+        self.total = self.remaining
+
+    @property
+    def remaining(self) -> int:
+        return sum(map(len, self.waiting))
+
+    def take(self, workers: int = 1) -> range:
+        # Towards the end they shrink on CPUs, so that no worker waits long for the last one.
+        share = math.ceil((self.remaining if self.platform == "cpu" else self.total) / workers)
+        size, first = int(min(self.size, self.most, share)), self.waiting.pop(0)
+        self.waiting[:0] = [first[size:]] if len(first) > size else []
+        return first[:size]
+
+    def learn(self, count: int, seconds: float, platform: str) -> None:
+        self.platform = platform
+        if self.adapts and platform != "cpu":
+            self.size = _GPU_BATCH
+        elif self.adapts and count:
+            # Many short runs first, since compilation makes the first look slow.
+            wanted = min(count * _SECONDS / max(seconds, 1e-9), 8 * self.size)
+            self.size = max(int(wanted), 2 * runtime.num_cores())
+
+    @contextmanager
+    def shrinking_if_out_of_memory(self, batch: range) -> Iterator[None]:
+        try:
+            yield
+        except (jax.errors.JaxRuntimeError, MemoryError) as error:
+            if not (isinstance(error, MemoryError) or "RESOURCE_EXHAUSTED" in str(error)):
+                raise
+            if len(batch) == 1:
+                raise MemoryError(
+                    "One replicate alone does not fit in the device's memory. Use fewer rows, "
+                    "precision='float32', or a larger device."
+                ) from error
+            self.waiting.insert(0, batch)
+            self.most = len(batch) // 2
+
+
+class _Collected:
+    """The solutions of a range of replicates, put together from batches that may overlap it."""
+
+    def __init__(self, indices: range) -> None:
+        self.indices, self.done = indices, np.zeros(len(indices), bool)
+        self.solutions: Solutions = {}
+
+    def add(self, batch: range, solutions: Solutions) -> None:
+        start, stop = max(batch.start, self.indices.start), min(batch.stop, self.indices.stop)
+        if start >= stop:
+            return
+        place = slice(start - self.indices.start, stop - self.indices.start)
+        self.done[place] = True
+        if batch == self.indices:
+            self.solutions = solutions
+            return
+        if not self.solutions:
+            self.solutions = jax.tree.map(
+                lambda a: np.empty((len(self.done), *a.shape[1:]), a.dtype), solutions
+            )
+        own = slice(start - batch.start, stop - batch.start)
+        jax.tree.map(lambda whole, a: whole.__setitem__(place, a[own]), self.solutions, solutions)
+
+    def missing(self) -> list[range]:
+        runs = (
+            list(run) for done, run in groupby(range(len(self.done)), self.done.item) if not done
+        )
+        return [self.indices[run[0] : run[-1] + 1] for run in runs]
