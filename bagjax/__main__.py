@@ -1,3 +1,3 @@
-from bagjax.cli import app
+from bagjax.cli import start
 
-app(prog_name="bagjax")
+start()

@@ -1,5 +1,7 @@
 """The `bagjax` command. It loads JAX only once there is work to do."""
 
+import atexit
+import gc
 import os
 import sys
 from collections.abc import Iterator
@@ -34,6 +36,13 @@ def main(
     ] = False,
 ) -> None:
     """Bagged Bayesian posteriors, which stay trustworthy when the model is wrong."""
+
+
+def start() -> None:
+    """Collecting garbage in imports and at exit would take a sixth of a short run."""
+    gc.set_threshold(200_000)
+    atexit.register(gc.freeze)
+    app()
 
 
 ConfigFile = Annotated[Path, typer.Argument(help="A YAML file that describes the task.")]

@@ -13,7 +13,9 @@ def is_factor(name: str, column: pd.Series) -> bool:
         raise ValueError(f"Column {name!r} has type {column.dtype}. Convert it to real numbers.")
     if isinstance(column.dtype, pd.CategoricalDtype) or column.dtype.kind in "biuf":
         return isinstance(column.dtype, pd.CategoricalDtype)
-    distinct = pd.Series(column.dropna().unique()[:10_000], dtype=object).astype(str)
+    distinct = pd.Series(
+        column[:: max(len(column) // 20_000, 1)].dropna().unique(), dtype=object
+    ).astype(str)
     return bool(distinct.str.strip().str.lower().str.fullmatch(_NUMBER_LIKE).mean() < 0.5)
 
 

@@ -3,6 +3,7 @@
 import csv
 import io
 import re
+import warnings
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -35,26 +36,28 @@ def read_table(path: Path, sheet: str | None = None) -> Table:
             lambda place: cells[place].astype(str).where(cells[place].notna(), ""),
         )
     if suffix in (".xlsx", ".xlsm"):
-        text = _sheet_as_text(path, sheet)
-        return _read_text(path, lambda: io.StringIO(text), separator=",")
+        return _read_text(path, _sheet_as_text(path, sheet))
     try:
-        return _read_text(path, lambda: path.open(encoding="utf-8-sig"))
+        return _read_text(path)
     except UnicodeDecodeError:
         raise ValueError(f"{path} is not UTF-8 text. Save it as 'CSV UTF-8'.") from None
     except csv.Error as error:
         raise ValueError(f"{path} is not a CSV file ({error}). Save it as 'CSV UTF-8'.") from None
 
 
-def _read_text(path: Path, opened: Callable[[], Any], separator: str | None = None) -> Table:
-    with opened() as file:
-        layout = Layout.of(file.read(2**20) + file.readline(), separator)
+def _read_text(path: Path, text: str | None = None) -> Table:
+    """The file; or `text`, separated by commas, that was made from it."""
+    with path.open(encoding="utf-8-sig") if text is None else io.StringIO(text) as file:
+        layout = Layout.of(file.read(2**20) + file.readline(), None if text is None else ",")
     if layout is None:
         raise ValueError(f"{path} needs a row of column names, and rows of data beneath it.")
 
     def read(**keywords: Any) -> pd.DataFrame:
-        with opened() as file:
+        # A column that is numbers in part and text in part is judged later, cell by cell.
+        with warnings.catch_warnings(action="ignore", category=pd.errors.DtypeWarning):
             found = pd.read_csv(
-                file,
+                path if text is None else io.StringIO(text),
+                encoding="utf-8-sig",
                 sep=layout.separator,
                 names=range(layout.width),
                 skiprows=layout.header,
@@ -62,7 +65,6 @@ def _read_text(path: Path, opened: Callable[[], Any], separator: str | None = No
                 skip_blank_lines=False,
                 keep_default_na=False,
                 index_col=False,
-                low_memory=False,
                 **keywords,
             )
         return found.set_axis(found.index + layout.header + 1)
@@ -85,7 +87,8 @@ def _read_text(path: Path, opened: Callable[[], Any], separator: str | None = No
         if place := re.search(r"fields in line (\d+)", str(error)):
             raise too_wide(place[1]) from None
         raise ValueError(f"{path} is not a CSV file ({error}). Look for a stray quote.") from None
-    if len(beyond := cells.iloc[:, len(layout.names) :].dropna(how="all")):
+    spare = cells.iloc[:, len(layout.names) :]
+    if spare.size and len(beyond := spare.dropna(how="all")):
         raise too_wide(beyond.index[0])
     if cells[0].isna().any():
         cells = cells.dropna(how="all")

@@ -43,7 +43,11 @@ class Table:
         values = (
             cells.to_numpy(float) if plain else self._parse(names, cells.astype(str).str.strip())
         )
-        whole = (values == np.floor(values)).all() and np.abs(values).max() < 2**31
+        whole = (
+            values[0].is_integer()
+            and (values == np.floor(values)).all()
+            and np.abs(values).max() < 2**31
+        )
         return values.astype(int) if whole else values
 
     def labels(self, name: str) -> np.ndarray:
@@ -64,11 +68,11 @@ class Table:
                 found[name] = pd.Categorical(self.labels(name))
             elif is_factor(name, cells):
                 typed = isinstance(cells.dtype, pd.CategoricalDtype)
-                found[name] = pd.Categorical(cells if typed else cells.astype(str).str.strip())
+                found[name] = pd.Categorical(cells) if typed else _factor(cells)
                 self._refuse_doubtful_factor(name, found[name].categories)
             else:
                 found[name] = self.numbers(name)
-        return pd.DataFrame(found, self.cells.index.rename("file row"))
+        return pd.DataFrame(found, self.cells.index.rename("file row"), copy=False)
 
     def _refuse_doubtful_factor(self, name: str, levels: pd.Index) -> None:
         folded = levels.astype(str).str.casefold()
@@ -141,3 +145,9 @@ class Table:
             "decimal mark or a thousands separator. Save the file with commas between columns, "
             "decimal points, and no thousands separators."
         )
+
+
+def _factor(cells: pd.Series) -> pd.Categorical:
+    codes, distinct = pd.factorize(cells)
+    merged, levels = pd.factorize(distinct.astype(str).str.strip(), sort=True)
+    return pd.Categorical.from_codes(merged[codes], levels, validate=False)
