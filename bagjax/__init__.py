@@ -4,6 +4,9 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from bagjax.verbs.trees import bag_trees as bag_trees
+    from bagjax.results.trees import BaggedTrees as BaggedTrees
+    from bagjax.results.trees import StandardTrees as StandardTrees
     from bagjax.checkpoint import CheckpointWarning as CheckpointWarning
     from bagjax.checks import ConvergenceWarning as ConvergenceWarning
     from bagjax.formulas.formula import formula as formula
@@ -30,6 +33,7 @@ _HOMES = {
     "BaggedAverage": "results.averaged",
     "BaggedFit": "results.bagged",
     "BaggedSelection": "results.selection",
+    "BaggedTrees": "results.trees",
     "BetaBinomial": "posteriors.subsets.space",
     "CheckpointWarning": "checkpoint",
     "ConvergenceWarning": "checks",
@@ -39,8 +43,10 @@ _HOMES = {
     "StandardAverage": "results.averaged",
     "StandardFit": "results.standard",
     "StandardSelection": "results.selection",
+    "StandardTrees": "results.trees",
     "average": "verbs.average",
     "bag": "verbs.bag",
+    "bag_trees": "verbs.trees",
     "formula": "formulas.formula",
     "load": "results.loading",
     "overlap": "results.overlap",

@@ -13,7 +13,7 @@ import typer
 
 import bagjax
 
-_EXTRAS = ("arviz", "distributed", "openpyxl", "pyarrow")
+_EXTRAS = ("arviz", "dendropy", "distributed", "openpyxl", "pyarrow")
 
 app = typer.Typer(
     add_completion=False,

@@ -176,10 +176,20 @@ class SelectConfig(Tabular, frozen=True, kw_only=True, tag="select"):
     mcmc_error: Share | None = None
 
 
+class TreesConfig(Config, frozen=True, kw_only=True, tag="trees"):
+    model: str = "GTR"
+    codon_positions: bool | None = None
+    outgroup: str | None = None
+    engine: Literal["auto", "jax", "mrbayes"] | None = None
+    mcmc_error: Share | None = None
+    max_generations: Count | None = None
+
+
 TASKS: dict[str, type[Config]] = {
     "bag": BagConfig,
     "average": AverageConfig,
     "select": SelectConfig,
+    "trees": TreesConfig,
 }
 
 

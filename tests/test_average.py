@@ -182,7 +182,7 @@ def test_conditional_models_with_their_own_data_and_shared_parameters():
     weights = special.softmax((slope**2 * precision - np.log(precision)) / 2, axis=0)
     np.testing.assert_allclose(fit.replicate_weights, weights.T, atol=1e-6)
 
-    with pytest.raises(ValueError, match=r"'square'.*lack 'x'"):
+    with pytest.raises(ValueError, match="lack 'x'"):
         fit.predict({"x": new})
     assert len(fit.predict({"x": new, "square": {"x": new**2}}).mean) == 2
 

@@ -18,6 +18,9 @@ NAMES = (
     "parameters.csv",
     "coefficients.csv",
     "models.csv",
+    "topologies.csv",
+    "consensus.tre",
+    "consensus.nex",
     "posteriors.png",
     "report.html",
 )
@@ -29,6 +32,8 @@ def write_all(view: View, record: str, out: Path) -> None:
         {"summary": view.summary, "diagnostics": view.result.diagnostics} | view.tables
     ).items():
         write_csv(table, out / f"{stem}.csv")
+    for name, text in view.texts.items():
+        write_text(out / name, text)
     figure = _png(view.plot())
     with store.replacing(out / "posteriors.png") as draft:
         draft.write_bytes(figure)

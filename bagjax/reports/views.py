@@ -20,6 +20,8 @@ class View:
     criticised: str = "the model"
     #: By the stem of their file.
     tables: dict[str, pd.DataFrame] = field(default_factory=dict)
+    #: By the name of their file.
+    texts: dict[str, str] = field(default_factory=dict)
 
     @property
     def problems(self) -> list[str]:
@@ -27,7 +29,7 @@ class View:
 
 
 def view_of(result: Any, level: float) -> View:
-    views = {"bag": _bag, "average": _average, "select": _selection}
+    views = {"bag": _bag, "average": _average, "select": _selection, "trees": _trees}
     view = views[result.KIND](result, level)
     view.summary["failed_replicates"] = len(result.failed)
     return view
@@ -86,4 +88,18 @@ def _selection(selection: Any, level: float) -> View:
             "coefficients": selection.coefficients(level),
             "models": models.assign(variables=models["variables"].map(" + ".join)),
         },
+    )
+
+
+def _trees(trees: Any, level: float) -> View:
+    consensus = trees.consensus()
+    return View(
+        trees,
+        "Bagged phylogeny",
+        trees.verdict,
+        trees.summary(),
+        "A clade's probability is averaged over bootstrap alignments. It is named by its taxa.",
+        trees.plot,
+        tables={"topologies": trees.credible_set(level)},
+        texts={"consensus.tre": consensus.newick() + "\n", "consensus.nex": consensus.nexus()},
     )

@@ -27,6 +27,7 @@ _REMEDIES = {
     "or non-centre group effects",
     "not converged": "the chains keep to different sets of models; drop or group variables that "
     "are nearly collinear, or set a max_size that allows enumeration",
+    "runs disagree": "raise max_generations",
     "chains disagree": "there may be several modes: identify the model, for example by ordering "
     "a mixture's components",
 }

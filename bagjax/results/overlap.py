@@ -1,27 +1,32 @@
 """Whether two fits, to separate data sets, agree."""
 
-import pandas as pd
+from typing import Any
 
 from bagjax.results.bagged import BaggedFit
 from bagjax.results.standard import StandardFit
 from bagjax.results.tables import Names
+from bagjax.results.trees import BaggedTrees, StandardTrees, tree_overlap
 
 
-def overlap(
-    first: BaggedFit | StandardFit,
-    second: BaggedFit | StandardFit,
-    sites: Names = None,
-    level: float = 0.9,
-) -> pd.DataFrame:
-    """Whether two fits' central intervals meet, for each quantity that they share.
+def overlap(first: Any, second: Any, sites: Names = None, level: float | None = None) -> Any:
+    """Whether two results agree.
 
-    Valid intervals from independent data sets meet with probability `level` squared or more. For
-    two bagged fits, the column "standard_overlap" says the same of their standard posteriors.
+    For two fits, a table of whether their central intervals meet, for each quantity that they
+    share. Valid intervals from independent data sets meet with probability `level` squared or more,
+    and `level` is 0.9 by default.
+
+    For two sets of trees, the probability that their credible regions share, at a `level` of 0.99
+    by default, with an 80% interval from resampling the replicates.
+
+    For bagged results, "standard_overlap" says the same of their standard posteriors.
     """
+    if all(isinstance(each, BaggedTrees | StandardTrees) for each in (first, second)):
+        return tree_overlap(first, second, 0.99 if level is None else level)
+    level = 0.9 if level is None else level
     for fit in (first, second):
         if not isinstance(fit, BaggedFit | StandardFit):
             raise ValueError(
-                f"overlap takes two results of bagjax.bag, not a {type(fit).__name__}."
+                f"overlap takes two results of bagjax.bag, or two of bag_trees, not a {type(fit).__name__}."
             )
     one, other = (fit.summary(sites, level)[["lower", "upper"]] for fit in (first, second))
     table = one.add_suffix("_first", axis=1).join(other.add_suffix("_second", axis=1), how="inner")

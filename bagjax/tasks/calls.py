@@ -18,7 +18,8 @@ from bagjax.readers.tables import Table
 
 def call_verb(config: Config, **where: Any) -> Any:
     """The result. `where` holds the keywords `checkpoint` and `executor`."""
-    assert isinstance(config, Tabular)
+    if not isinstance(config, Tabular):
+        return bagjax.bag_trees(config.data, **config.keywords, **where)
     whole = _table(Path(config.data), config.sheet, Path(config.data).stat().st_mtime_ns)
     labels = {k: name for k in ("clusters", "strata") if (name := getattr(config, k))}
     reader: Any = _selection if isinstance(config, SelectConfig) else _models

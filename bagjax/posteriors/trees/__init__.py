@@ -1,0 +1,1 @@
+"""Weighted posteriors over the unrooted topologies of an alignment."""

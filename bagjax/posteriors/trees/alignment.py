@@ -1,0 +1,70 @@
+"""Aligned sequences as the distinct patterns of their columns."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import numpy as np
+
+DNA, PROTEIN = "ACGT", "ARNDCQEGHILKMFPSTWYV"
+_AMBIGUITIES = {
+    DNA: {"U": "T", "R": "AG", "Y": "CT", "S": "CG", "W": "AT", "K": "GT", "M": "AC"}
+    | {"B": "CGT", "D": "AGT", "H": "ACT", "V": "ACG", "N": DNA},
+    PROTEIN: {"B": "DN", "Z": "EQ", "J": "IL", "*": PROTEIN},
+}
+MOST_TAXA = 500
+
+
+@dataclass(frozen=True, eq=False)
+class Alignment:
+    taxa: list[str]  #: Sorted, so that a tree's encoding does not depend on the file's order.
+    alphabet: str
+    patterns: np.ndarray  #: (taxon, pattern): a bit for each state that is possible.
+    partition: np.ndarray  #: Of each pattern. They come in this order.
+    pattern_of_site: np.ndarray
+
+    @classmethod
+    def of(cls, sequences: Mapping[str, str], alphabet: str, partitions: int) -> "Alignment":
+        """With three partitions, sites take turns among the codon positions."""
+        taxa = sorted(sequences)
+        if not 4 <= len(taxa) <= MOST_TAXA:
+            raise ValueError(f"The alignment has {len(taxa)} taxa, and needs 4 to {MOST_TAXA}.")
+        letters = {name: "".join(sequences[name].split()).upper() for name in taxa}
+        lengths = [len(each) for each in letters.values()]
+        usual = max(set(lengths), key=lengths.count)
+        for name in (name for name in taxa if len(letters[name]) != usual or not usual):
+            raise ValueError(
+                f"Sequence {name!r} has {len(letters[name])} sites, and most have {usual}. Align "
+                "the sequences, so that gaps make them equally long."
+            )
+        masks = np.stack([_masks(name, each, alphabet) for name, each in letters.items()])
+        known = masks[masks != 2 ** len(alphabet) - 1]
+        nucleotides = [1 << alphabet.index(each) for each in "ACGTN" if each in alphabet]
+        if alphabet == PROTEIN and np.isin(known, nucleotides).mean() > 0.9:
+            raise ValueError("These sequences are DNA, and mtmam is for proteins. Choose GTR.")
+        columns = np.vstack([np.arange(usual) % partitions, masks])
+        distinct, of_site = np.unique(columns, axis=1, return_inverse=True)
+        return cls(taxa, alphabet, distinct[1:].astype(np.int32), distinct[0], of_site.ravel())
+
+    @property
+    def shares(self) -> np.ndarray:
+        """Of the sites, in each partition."""
+        return np.bincount(self.partition[self.pattern_of_site]) / len(self.pattern_of_site)
+
+    def weights(self, counts: np.ndarray) -> np.ndarray:
+        """Counts over sites as counts over patterns."""
+        return np.bincount(self.pattern_of_site, counts, len(self.partition))
+
+
+def _masks(name: str, letters: str, alphabet: str) -> np.ndarray:
+    meanings = {each: each for each in alphabet} | _AMBIGUITIES[alphabet] | dict.fromkeys("-?X", alphabet)
+    table = np.zeros(256, np.int32)
+    for letter, states in meanings.items():
+        table[ord(letter)] = sum(1 << alphabet.index(state) for state in states)
+    if strange := set(letters) - meanings.keys():
+        site = min(map(letters.index, strange))
+        kind, other = ("DNA", "proteins, choose mtmam") if alphabet == DNA else ("protein", "DNA, choose GTR")
+        raise ValueError(
+            f"Sequence {name!r} has {letters[site]!r} at site {site + 1}, which is not {kind}. "
+            f"Correct it; or for {other}."
+        )
+    return table[np.frombuffer(letters.encode(), np.uint8)]

@@ -1,0 +1,246 @@
+"""The results of `bagjax.bag_trees`."""
+
+import os
+from dataclasses import asdict, dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, ClassVar
+
+import numpy as np
+import pandas as pd
+from scipy import sparse
+
+from bagjax import store
+from bagjax.checks import listing, probability
+from bagjax.execute import Solutions
+from bagjax.posteriors.trees import topology
+from bagjax.posteriors.trees.topology import Topology
+from bagjax.resample import Resampler, random_stream
+from bagjax.results import health
+from bagjax.results.newick import Consensus, Taxa
+from bagjax.results.resampled import Resampled
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+_CLADES_SHOWN, _RESAMPLES = 8, 400
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class _Trees:
+    """What standard and bagged trees can both do. A run is a replicate, or a pair of chains."""
+
+    _RUN: ClassVar[str]
+
+    taxa: Taxa
+    solved: Solutions
+
+    @cached_property
+    def topologies(self) -> pd.Series:
+        """The probability of each unrooted topology, by its Newick string, most probable first."""
+        return self.credible_set(1)["probability"]
+
+    @property
+    def clades(self) -> pd.Series:
+        """The probability of each clade: the taxa on the side of a branch away from the outgroup."""
+        return self._named(self._clades)["probability"]
+
+    def credible_set(self, level: float = 0.95) -> pd.DataFrame:
+        """The fewest topologies that hold this probability, with their Monte Carlo errors."""
+        health.announce(self.problems)
+        trees, by_run = self._by_run
+        table = self._estimates(by_run).sort_values("probability", ascending=False, kind="stable")
+        table["cumulative"] = table["probability"].cumsum()
+        if level != 1:
+            table = table[table["cumulative"] - table["probability"] < probability("level", level)]
+        return table.set_axis(pd.Index([self.taxa.newick(trees[i]) for i in table.index], name="topology"))
+
+    @cached_property
+    def diagnostics(self) -> pd.DataFrame:
+        """A row for each run: its engine, and the mass it left out or its largest clade error."""
+        statistics = dict(self.solved["statistics"])
+        table = {
+            "status": np.where(statistics.pop("converged"), health.OK, "runs disagree").tolist(),
+            "engine": np.where(statistics["generations"] > 0, "mrbayes", "jax").tolist(),
+            "topologies": (self.solved["probabilities"] > 0).sum(1),
+        }
+        return pd.DataFrame(table | statistics).rename_axis(self._RUN)
+
+    @property
+    def problems(self) -> str | None:
+        """An account of the runs that did not converge, with remedies; None if all did."""
+        whole = "bagged posterior" if self._RUN == "replicate" else "standard posterior"
+        return health.account(self.diagnostics, whole)
+
+    @cached_property
+    def _by_run(self) -> tuple[list[Topology], Any]:
+        """The distinct topologies, and a sparse table of each run's probabilities."""
+        runs, places = np.nonzero(self.solved["probabilities"])
+        distinct, numbers = np.unique(self.solved["children"][runs, places], axis=0, return_inverse=True)
+        table = sparse.csr_array((self.solved["probabilities"][runs, places], (runs, numbers.ravel())))
+        return list(map(topology.from_children, distinct)), table
+
+    @cached_property
+    def _clades(self) -> pd.DataFrame:
+        """By the side away from the outgroup."""
+        (trees, by_run), numbers = self._by_run, dict[int, int]()
+        inner = [[numbers.setdefault(clade, len(numbers)) for clade in sorted(tree)[:-1]] for tree in trees]
+        rows = np.repeat(np.arange(len(inner)), len(inner[0]))
+        holds = sparse.csr_array((np.ones(len(rows)), (rows, np.ravel(inner))))
+        table = self._estimates(by_run @ holds).set_axis(pd.Index(map(self.taxa.side, numbers), dtype=object))
+        return table.sort_values("probability", ascending=False, kind="stable")
+
+    def _estimates(self, by_run: Any) -> pd.DataFrame:
+        runs = by_run.shape[0]
+        mean, squares = by_run.sum(0) / runs, (by_run * by_run).sum(0) / runs
+        lone = np.nan if self._RUN == "replicate" else 0.0
+        error = np.sqrt((squares - mean**2).clip(0) / (runs - 1)) if runs > 1 else lone
+        return pd.DataFrame({"probability": mean.clip(0, 1), "mcse": error})
+
+    def _named(self, table: pd.DataFrame) -> pd.DataFrame:
+        return table.set_axis(pd.Index([" ".join(self.taxa.of(each)) for each in table.index], name="clade"))
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class StandardTrees(_Trees):
+    """The ordinary posterior over topologies, on the alignment as given."""
+
+    _RUN: ClassVar[str] = "run"
+
+    def summary(self) -> pd.DataFrame:
+        """A row for each clade: its probability and Monte Carlo error."""
+        health.announce(self.problems)
+        return self._named(self._clades)
+
+    def consensus(self) -> Consensus:
+        health.announce(self.problems)
+        support = self._clades["probability"].rename("standard")
+        return Consensus(self.taxa, support[support > 0.5 + 1e-9].to_frame())
+
+    def __repr__(self) -> str:
+        top = self._estimates(self._by_run[1])["probability"]
+        lines = [f"Standard posterior: {len(top)} topologies, the best at {top.max():.3f}.", self.problems]
+        return "\n".join(filter(None, lines))
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class BaggedTrees(_Trees, Resampled):
+    """The posterior over topologies, averaged over B bootstrap alignments."""
+
+    KIND: ClassVar[str] = "trees"
+    _RUN: ClassVar[str] = "replicate"
+
+    standard: StandardTrees
+    resampler: Resampler
+    notes: tuple[str, ...]  #: What was resampled, and under which model.
+
+    @property
+    def failed(self) -> np.ndarray:
+        """The replicates whose MCMC did not converge. They are still in the bag."""
+        return health.failed(self.diagnostics)
+
+    def summary(self) -> pd.DataFrame:
+        """A row for each clade: its probability and Monte Carlo error, beside the standard ones."""
+        health.announce(self.standard.problems, self.problems)
+        return self._named(self._both)
+
+    def consensus(self) -> Consensus:
+        """The clades with over half of the bagged probability, and both their supports."""
+        health.announce(self.standard.problems, self.problems)
+        support = self._both[["probability", "standard_probability"]].set_axis(["bagged", "standard"], axis=1)
+        return Consensus(self.taxa, support[support["bagged"] > 0.5 + 1e-9])
+
+    def plot(self) -> "Figure":
+        """The consensus, with both supports on each branch."""
+        from bagjax.results.plots import cladogram
+
+        return cladogram(self.consensus())
+
+    def save(self, path: str | os.PathLike[str]) -> Path:
+        """Write one file that `bagjax.load` opens. An old file is replaced only by a whole one."""
+        content = {
+            "taxa": asdict(self.taxa),
+            "replicates": _trimmed(self.solved),
+            "standard": _trimmed(self.standard.solved),
+            "resampler": asdict(self.resampler),
+            "notes": self.notes,
+        }
+        return store.write(path, self.KIND, content)
+
+    @classmethod
+    def from_stored(cls, content: dict[str, Any]) -> "BaggedTrees":
+        taxa, resampler = Taxa(**content["taxa"]), Resampler(**content["resampler"])
+        standard = StandardTrees(taxa, content["standard"])
+        return cls(taxa, content["replicates"], standard, resampler, tuple(content["notes"]))
+
+    def with_model(self, model: Any, data: Any) -> "BaggedTrees":
+        raise ValueError("Saved trees are whole as they are. Call load with the path alone.")
+
+    @property
+    def verdict(self) -> str:
+        """What the probabilities mean, in a sentence."""
+        sure = self._both[self._both["standard_probability"] > 0.95]
+        standard, bagged = (each._estimates(each._by_run[1])["probability"].max() for each in (self.standard, self))
+        return (
+            f"The best topology has {standard:.3f} in the standard posterior and the best bagged "
+            f"one {bagged:.3f}. Of the {len(sure)} clades with over 0.95 in the standard posterior, "
+            f"{(sure['probability'] > 0.95).sum()} keep that when bagged."
+        )
+
+    @cached_property
+    def _both(self) -> pd.DataFrame:
+        table = pd.concat([self._clades, self.standard._clades.add_prefix("standard_")], axis=1)
+        return table.fillna({name: 0.0 for name in table if name != "mcse" or self.num_bootstraps > 1})
+
+    def __repr__(self) -> str:
+        table = self._both[["probability", "mcse", "standard_probability"]]
+        gaps = (table["probability"] - table["standard_probability"]).abs().nlargest(_CLADES_SHOWN)
+        shown = table.loc[gaps.index].set_axis([listing(self.taxa.of(c), 3).replace("'", "") for c in gaps.index])
+        lines = [
+            f"Bagged trees: {self._sizes}. The clades that bagging changes most:",
+            shown.to_string(float_format="{:.3f}".format),
+            self.verdict,
+            *self.notes,
+            self.standard.problems,
+            self.problems,
+        ]
+        return "\n".join(filter(None, lines))
+
+
+def tree_overlap(first: Any, second: Any, level: float, interval: float = 0.8) -> pd.Series:
+    """The mass that two posteriors' credible regions share."""
+    if first.taxa.names != second.taxa.names:
+        odd = sorted(set(first.taxa.names) ^ set(second.taxa.names))
+        raise ValueError(f"Only one of the two has the taxon {listing(odd)}. Give both the same.")
+    probability("level", level)
+    health.announce(first.problems, second.problems)
+    (trees, one), (others, other) = first._by_run, second._by_run
+    places = {tree: place for place, tree in enumerate(others)}
+    pairs = np.array([(i, places[tree]) for i, tree in enumerate(trees) if tree in places], int).reshape(-1, 2)
+
+    def region(masses: np.ndarray) -> np.ndarray:
+        """Most probable first, to exactly `level`: the last tree keeps only a part of its mass."""
+        order, kept = np.argsort(-masses, kind="stable"), np.zeros(len(masses))
+        kept[order] = np.diff(np.cumsum(masses[order]).clip(max=level), prepend=0)
+        return kept
+
+    def shared(*weights: np.ndarray) -> float:
+        cut = [region(each @ table / each.sum()) for each, table in zip(weights, (one, other), strict=True)]
+        return float(np.minimum(cut[0][pairs[:, 0]], cut[1][pairs[:, 1]]).sum())
+
+    sizes = one.shape[0], other.shape[0]
+    found = {"overlap": shared(*map(np.ones, sizes))}
+    if isinstance(first, BaggedTrees) and isinstance(second, BaggedTrees):
+        generator = np.random.Generator(random_stream(0, "overlap", 0))
+        # Two models on one alignment share their counts, and so are resampled in pairs.
+        paired = sizes[0] == sizes[1] and np.array_equal(first.resampler.counts(0), second.resampler.counts(0))
+        draws = [generator.multinomial(size, np.full(size, 1 / size), _RESAMPLES) for size in sizes]
+        values = list(map(shared, draws[0], draws[0 if paired else 1]))
+        found["lower"], found["upper"] = np.quantile(values, [0.5 - interval / 2, 0.5 + interval / 2])
+        found["standard_overlap"] = tree_overlap(first.standard, second.standard, level)["overlap"]
+    return pd.Series(found)
+
+
+def _trimmed(solved: Solutions) -> Solutions:
+    most = (solved["probabilities"] > 0).sum(1).max()
+    return solved | {name: solved[name][:, :most] for name in ("children", "probabilities")}
