@@ -4,9 +4,6 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from bagjax.verbs.trees import bag_trees as bag_trees
-    from bagjax.results.trees import BaggedTrees as BaggedTrees
-    from bagjax.results.trees import StandardTrees as StandardTrees
     from bagjax.checkpoint import CheckpointWarning as CheckpointWarning
     from bagjax.checks import ConvergenceWarning as ConvergenceWarning
     from bagjax.formulas.formula import formula as formula
@@ -22,9 +19,12 @@ if TYPE_CHECKING:
     from bagjax.results.selection import BaggedSelection as BaggedSelection
     from bagjax.results.selection import StandardSelection as StandardSelection
     from bagjax.results.standard import StandardFit as StandardFit
+    from bagjax.results.trees import BaggedTrees as BaggedTrees
+    from bagjax.results.trees import StandardTrees as StandardTrees
     from bagjax.verbs.average import average as average
     from bagjax.verbs.bag import bag as bag
     from bagjax.verbs.select import select as select
+    from bagjax.verbs.trees import bag_trees as bag_trees
 
 __version__ = "0.1.0"
 

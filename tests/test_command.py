@@ -55,6 +55,14 @@ def test_the_average_example(config):
     np.testing.assert_allclose(bagjax.load(config.parent / "out").weights, weights)
 
 
+def test_the_trees_example(config):
+    result = run(config.with_name("trees.yaml"), "--set", "num_bootstraps=20")
+    assert result.exit_code == 0, result.output
+    clades = pd.read_csv(config.parent / "out/summary.csv", index_col=0)["probability"]
+    assert min(clades["a b"], clades["b c"]) > 0.05
+    assert (config.parent / "out/consensus.tre").read_text().count("100/100") == 2
+
+
 def test_clusters_from_a_column_of_text(config):
     path = config.parent / "quickstart" / "visits.csv"
     pd.read_csv(path).assign(ward=list("ABCDEF") * 50).to_csv(path, index=False)

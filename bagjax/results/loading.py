@@ -7,7 +7,12 @@ import bagjax
 from bagjax import store
 
 #: By name, so that opening one kind does not import the libraries of the others.
-_KINDS = {"bag": "BaggedFit", "average": "BaggedAverage", "select": "BaggedSelection", "trees": "BaggedTrees"}
+_KINDS = {
+    "bag": "BaggedFit",
+    "average": "BaggedAverage",
+    "select": "BaggedSelection",
+    "trees": "BaggedTrees",
+}
 
 
 def load(path: str | os.PathLike[str], model: Any = None, data: Any = None) -> Any:

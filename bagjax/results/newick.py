@@ -26,7 +26,9 @@ class Taxa:
         inner = {side for side in map(self.side, clades) if 1 < side.bit_count() < count - 1}
         loose, parts = {1 << bit for bit in range(count)}, {}
         for clade in [*sorted(inner), 2**count - 1]:
-            parts[clade] = sorted((part for part in loose if part & clade), key=lambda part: part & -part)
+            parts[clade] = sorted(
+                (part for part in loose if part & clade), key=lambda part: part & -part
+            )
             loose = loose.difference(parts[clade]) | {clade}
         return parts
 
@@ -49,7 +51,9 @@ class Consensus:
 
     def newick(self) -> str:
         """Each clade's label is its supports in percent, as bagged/standard."""
-        return self.taxa.newick(self.support.index, lambda c: "/".join(f"{100 * p:.0f}" for p in self.support.loc[c]))
+        return self.taxa.newick(
+            self.support.index, lambda c: "/".join(f"{100 * p:.0f}" for p in self.support.loc[c])
+        )
 
     def nexus(self) -> str:
         """With the supports as annotations, which FigTree shows."""
@@ -59,8 +63,9 @@ class Consensus:
 
         names = " ".join(map(quoted, self.taxa.names))
         return (
-            f"#NEXUS\nbegin taxa;\n  dimensions ntax={len(self.taxa.names)};\n  taxlabels {names};\nend;\n"
-            f"begin trees;\n  tree consensus = [&U] {self.taxa.newick(self.support.index, comment)}\nend;\n"
+            f"#NEXUS\nbegin taxa;\n  dimensions ntax={len(self.taxa.names)};\n"
+            f"  taxlabels {names};\nend;\nbegin trees;\n"
+            f"  tree consensus = [&U] {self.taxa.newick(self.support.index, comment)}\nend;\n"
         )
 
     def __repr__(self) -> str:
@@ -68,4 +73,8 @@ class Consensus:
 
 
 def quoted(name: str) -> str:
-    return name if re.fullmatch(r"[A-Za-z][\w.]*", name, re.ASCII) else "'" + name.replace("'", "''") + "'"
+    return (
+        name
+        if re.fullmatch(r"[A-Za-z][\w.]*", name, re.ASCII)
+        else "'" + name.replace("'", "''") + "'"
+    )

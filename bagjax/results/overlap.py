@@ -26,7 +26,7 @@ def overlap(first: Any, second: Any, sites: Names = None, level: float | None = 
     for fit in (first, second):
         if not isinstance(fit, BaggedFit | StandardFit):
             raise ValueError(
-                f"overlap takes two results of bagjax.bag, or two of bag_trees, not a {type(fit).__name__}."
+                f"overlap takes two results of bag or of bag_trees, not a {type(fit).__name__}."
             )
     one, other = (fit.summary(sites, level)[["lower", "upper"]] for fit in (first, second))
     table = one.add_suffix("_first", axis=1).join(other.add_suffix("_second", axis=1), how="inner")

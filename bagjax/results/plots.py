@@ -136,11 +136,16 @@ def cladogram(consensus: Consensus) -> Figure:
         panel.vlines(depth, min(heights), max(heights), color="black", linewidth=1)
         for part, (x, y) in ends.items():
             panel.hlines(y, depth, x, color="black", linewidth=1)
-            for kind, colour, side in (("bagged", _BAGGED, "bottom"), ("standard", _STANDARD, "top")):
+            for kind, colour, side in (
+                ("bagged", _BAGGED, "bottom"),
+                ("standard", _STANDARD, "top"),
+            ):
                 if part in parts:
                     text = f"{100 * support.loc[part, kind]:.0f}"
                     shift = 0.06 if side == "top" else 0
-                    panel.text(x - 0.08, y + shift, text, color=colour, ha="right", va=side, fontsize=9)
+                    panel.text(
+                        x - 0.08, y + shift, text, color=colour, ha="right", va=side, fontsize=9
+                    )
         return depth, (min(heights) + max(heights)) / 2
 
     depth = draw(list(parts)[-1])[0]

@@ -42,7 +42,7 @@ class _Trees:
 
     @property
     def clades(self) -> pd.Series:
-        """The probability of each clade: the taxa on the side of a branch away from the outgroup."""
+        """Each clade's probability. It is named by the side of its branch without the outgroup."""
         return self._named(self._clades)["probability"]
 
     def credible_set(self, level: float = 0.95) -> pd.DataFrame:
@@ -53,7 +53,9 @@ class _Trees:
         table["cumulative"] = table["probability"].cumsum()
         if level != 1:
             table = table[table["cumulative"] - table["probability"] < probability("level", level)]
-        return table.set_axis(pd.Index([self.taxa.newick(trees[i]) for i in table.index], name="topology"))
+        return table.set_axis(
+            pd.Index([self.taxa.newick(trees[i]) for i in table.index], name="topology")
+        )
 
     @cached_property
     def diagnostics(self) -> pd.DataFrame:
@@ -76,18 +78,27 @@ class _Trees:
     def _by_run(self) -> tuple[list[Topology], Any]:
         """The distinct topologies, and a sparse table of each run's probabilities."""
         runs, places = np.nonzero(self.solved["probabilities"])
-        distinct, numbers = np.unique(self.solved["children"][runs, places], axis=0, return_inverse=True)
-        table = sparse.csr_array((self.solved["probabilities"][runs, places], (runs, numbers.ravel())))
+        distinct, numbers = np.unique(
+            self.solved["children"][runs, places], axis=0, return_inverse=True
+        )
+        table = sparse.csr_array(
+            (self.solved["probabilities"][runs, places], (runs, numbers.ravel()))
+        )
         return list(map(topology.from_children, distinct)), table
 
     @cached_property
     def _clades(self) -> pd.DataFrame:
         """By the side away from the outgroup."""
         (trees, by_run), numbers = self._by_run, dict[int, int]()
-        inner = [[numbers.setdefault(clade, len(numbers)) for clade in sorted(tree)[:-1]] for tree in trees]
+        inner = [
+            [numbers.setdefault(clade, len(numbers)) for clade in sorted(tree)[:-1]]
+            for tree in trees
+        ]
         rows = np.repeat(np.arange(len(inner)), len(inner[0]))
         holds = sparse.csr_array((np.ones(len(rows)), (rows, np.ravel(inner))))
-        table = self._estimates(by_run @ holds).set_axis(pd.Index(map(self.taxa.side, numbers), dtype=object))
+        table = self._estimates(by_run @ holds).set_axis(
+            pd.Index(map(self.taxa.side, numbers), dtype=object)
+        )
         return table.sort_values("probability", ascending=False, kind="stable")
 
     def _estimates(self, by_run: Any) -> pd.DataFrame:
@@ -98,7 +109,9 @@ class _Trees:
         return pd.DataFrame({"probability": mean.clip(0, 1), "mcse": error})
 
     def _named(self, table: pd.DataFrame) -> pd.DataFrame:
-        return table.set_axis(pd.Index([" ".join(self.taxa.of(each)) for each in table.index], name="clade"))
+        return table.set_axis(
+            pd.Index([" ".join(self.taxa.of(each)) for each in table.index], name="clade")
+        )
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -119,7 +132,10 @@ class StandardTrees(_Trees):
 
     def __repr__(self) -> str:
         top = self._estimates(self._by_run[1])["probability"]
-        lines = [f"Standard posterior: {len(top)} topologies, the best at {top.max():.3f}.", self.problems]
+        lines = [
+            f"Standard posterior: {len(top)} topologies, the best at {top.max():.3f}.",
+            self.problems,
+        ]
         return "\n".join(filter(None, lines))
 
 
@@ -147,7 +163,9 @@ class BaggedTrees(_Trees, Resampled):
     def consensus(self) -> Consensus:
         """The clades with over half of the bagged probability, and both their supports."""
         health.announce(self.standard.problems, self.problems)
-        support = self._both[["probability", "standard_probability"]].set_axis(["bagged", "standard"], axis=1)
+        support = self._both[["probability", "standard_probability"]].set_axis(
+            ["bagged", "standard"], axis=1
+        )
         return Consensus(self.taxa, support[support["bagged"] > 0.5 + 1e-9])
 
     def plot(self) -> "Figure":
@@ -180,22 +198,28 @@ class BaggedTrees(_Trees, Resampled):
     def verdict(self) -> str:
         """What the probabilities mean, in a sentence."""
         sure = self._both[self._both["standard_probability"] > 0.95]
-        standard, bagged = (each._estimates(each._by_run[1])["probability"].max() for each in (self.standard, self))
+        standard, bagged = (
+            each._estimates(each._by_run[1])["probability"].max() for each in (self.standard, self)
+        )
         return (
             f"The best topology has {standard:.3f} in the standard posterior and the best bagged "
-            f"one {bagged:.3f}. Of the {len(sure)} clades with over 0.95 in the standard posterior, "
+            f"one {bagged:.3f}. Of the {len(sure)} clades with a standard probability over 0.95, "
             f"{(sure['probability'] > 0.95).sum()} keep that when bagged."
         )
 
     @cached_property
     def _both(self) -> pd.DataFrame:
         table = pd.concat([self._clades, self.standard._clades.add_prefix("standard_")], axis=1)
-        return table.fillna({name: 0.0 for name in table if name != "mcse" or self.num_bootstraps > 1})
+        return table.fillna(
+            {name: 0.0 for name in table if name != "mcse" or self.num_bootstraps > 1}
+        )
 
     def __repr__(self) -> str:
         table = self._both[["probability", "mcse", "standard_probability"]]
         gaps = (table["probability"] - table["standard_probability"]).abs().nlargest(_CLADES_SHOWN)
-        shown = table.loc[gaps.index].set_axis([listing(self.taxa.of(c), 3).replace("'", "") for c in gaps.index])
+        shown = table.loc[gaps.index].set_axis(
+            [listing(self.taxa.of(c), 3).replace("'", "") for c in gaps.index]
+        )
         lines = [
             f"Bagged trees: {self._sizes}. The clades that bagging changes most:",
             shown.to_string(float_format="{:.3f}".format),
@@ -216,7 +240,9 @@ def tree_overlap(first: Any, second: Any, level: float, interval: float = 0.8) -
     health.announce(first.problems, second.problems)
     (trees, one), (others, other) = first._by_run, second._by_run
     places = {tree: place for place, tree in enumerate(others)}
-    pairs = np.array([(i, places[tree]) for i, tree in enumerate(trees) if tree in places], int).reshape(-1, 2)
+    pairs = np.array(
+        [(i, places[tree]) for i, tree in enumerate(trees) if tree in places], int
+    ).reshape(-1, 2)
 
     def region(masses: np.ndarray) -> np.ndarray:
         """Most probable first, to exactly `level`: the last tree keeps only a part of its mass."""
@@ -225,7 +251,10 @@ def tree_overlap(first: Any, second: Any, level: float, interval: float = 0.8) -
         return kept
 
     def shared(*weights: np.ndarray) -> float:
-        cut = [region(each @ table / each.sum()) for each, table in zip(weights, (one, other), strict=True)]
+        cut = [
+            region(each @ table / each.sum())
+            for each, table in zip(weights, (one, other), strict=True)
+        ]
         return float(np.minimum(cut[0][pairs[:, 0]], cut[1][pairs[:, 1]]).sum())
 
     sizes = one.shape[0], other.shape[0]
@@ -233,10 +262,14 @@ def tree_overlap(first: Any, second: Any, level: float, interval: float = 0.8) -
     if isinstance(first, BaggedTrees) and isinstance(second, BaggedTrees):
         generator = np.random.Generator(random_stream(0, "overlap", 0))
         # Two models on one alignment share their counts, and so are resampled in pairs.
-        paired = sizes[0] == sizes[1] and np.array_equal(first.resampler.counts(0), second.resampler.counts(0))
+        paired = sizes[0] == sizes[1] and np.array_equal(
+            first.resampler.counts(0), second.resampler.counts(0)
+        )
         draws = [generator.multinomial(size, np.full(size, 1 / size), _RESAMPLES) for size in sizes]
         values = list(map(shared, draws[0], draws[0 if paired else 1]))
-        found["lower"], found["upper"] = np.quantile(values, [0.5 - interval / 2, 0.5 + interval / 2])
+        found["lower"], found["upper"] = np.quantile(
+            values, [0.5 - interval / 2, 0.5 + interval / 2]
+        )
         found["standard_overlap"] = tree_overlap(first.standard, second.standard, level)["overlap"]
     return pd.Series(found)
 

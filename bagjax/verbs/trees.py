@@ -71,9 +71,14 @@ def bag_trees(
     true_or_false("codon_positions", codon_positions)
     if codon_positions and chosen.alphabet != DNA:
         raise ValueError("Proteins have no codon positions. Leave codon_positions out.")
-    limits = probability("mcmc_error", mcmc_error), whole_number("max_generations", max_generations, 1000)
+    limits = (
+        probability("mcmc_error", mcmc_error),
+        whole_number("max_generations", max_generations, 1000),
+    )
     sequences = _sequences(alignment)
-    aligned = Alignment.of(sequences, chosen.alphabet, 3 if codon_positions and chosen.by_position else 1)
+    aligned = Alignment.of(
+        sequences, chosen.alphabet, 3 if codon_positions and chosen.by_position else 1
+    )
     root = next(iter(sequences)) if outgroup is None else one_of("outgroup", outgroup, aligned.taxa)
     engine = _engine(engine, chosen, len(aligned.taxa))
     if isinstance(clusters, str) or isinstance(strata, str):
@@ -94,14 +99,18 @@ def bag_trees(
     with runner.working_on(lambda: posterior.identity() | resampling.identity()):
         standard = runner.standard(TreesPosterior.standard, posterior)
         indices = range(resampler.num_bootstraps)
-        solved = runner.replicates(resampler.size, indices, TreesPosterior.replicates, posterior, resampler, standard)
+        solved = runner.replicates(
+            resampler.size, indices, TreesPosterior.replicates, posterior, resampler, standard
+        )
     notes = [
         *resampler.describe(units, f"the {sites} sites of {len(aligned.taxa)} taxa"),
         f"The model is {chosen.name}{', by codon position' * (len(aligned.shares) > 1)}. MrBayes "
         f"ran {np.count_nonzero(solved['statistics']['generations'])} of the replicates.",
     ]
     taxa = Taxa(aligned.taxa, aligned.taxa.index(root))
-    result = BaggedTrees(taxa, solved, StandardTrees(taxa, standard["runs"]), resampler, tuple(notes))
+    result = BaggedTrees(
+        taxa, solved, StandardTrees(taxa, standard["runs"]), resampler, tuple(notes)
+    )
     health.announce(result.standard.problems, result.problems)
     return result
 
@@ -109,13 +118,19 @@ def bag_trees(
 def _sequences(alignment: Any) -> Mapping[str, str]:
     if isinstance(alignment, str | os.PathLike):
         return read_alignment(Path(alignment).expanduser())
-    if isinstance(alignment, Mapping) and all(isinstance(each, str) for pair in alignment.items() for each in pair):
+    if isinstance(alignment, Mapping) and all(
+        isinstance(each, str) for pair in alignment.items() for each in pair
+    ):
         return alignment
     raise ValueError("alignment must be the path of a file, or a dictionary of sequences by name.")
 
 
 def _engine(engine: str, model: Model, num_taxa: int) -> str:
-    reason = "engine is 'mrbayes'" if one_of("engine", engine, ["auto", "jax", "mrbayes"]) == "mrbayes" else None
+    reason = (
+        "engine is 'mrbayes'"
+        if one_of("engine", engine, ["auto", "jax", "mrbayes"]) == "mrbayes"
+        else None
+    )
     if model.exchanges is None:
         reason = "The mixed model averages over substitution schemes"
     elif num_taxa > MOST_SEARCHED_TAXA:

@@ -56,13 +56,17 @@ class Alignment:
 
 
 def _masks(name: str, letters: str, alphabet: str) -> np.ndarray:
-    meanings = {each: each for each in alphabet} | _AMBIGUITIES[alphabet] | dict.fromkeys("-?X", alphabet)
+    meanings = (
+        {each: each for each in alphabet} | _AMBIGUITIES[alphabet] | dict.fromkeys("-?X", alphabet)
+    )
     table = np.zeros(256, np.int32)
     for letter, states in meanings.items():
         table[ord(letter)] = sum(1 << alphabet.index(state) for state in states)
     if strange := set(letters) - meanings.keys():
         site = min(map(letters.index, strange))
-        kind, other = ("DNA", "proteins, choose mtmam") if alphabet == DNA else ("protein", "DNA, choose GTR")
+        kind, other = (
+            ("DNA", "proteins, choose mtmam") if alphabet == DNA else ("protein", "DNA, choose GTR")
+        )
         raise ValueError(
             f"Sequence {name!r} has {letters[site]!r} at site {site + 1}, which is not {kind}. "
             f"Correct it; or for {other}."

@@ -26,7 +26,9 @@ _MOST_STEPS = 80
 class Likelihood:
     """The compiled programs, on the patterns that one replicate has drawn."""
 
-    def __init__(self, model: Model, alignment: Alignment, weights: np.ndarray, device: Any) -> None:
+    def __init__(
+        self, model: Model, alignment: Alignment, weights: np.ndarray, device: Any
+    ) -> None:
         self.model, self.device, self.weights = model, device, weights
         width = 64 if len(alignment.alphabet) > 4 else 128 if model.categories > 1 else 512
         width = width if device.platform == "cpu" else 2048
@@ -52,7 +54,9 @@ class Likelihood:
             if function not in self._programs:
                 key = function, self.model, runtime.signature((self.blocks, point))
                 lower = jax.jit(partial(function, self.model)).lower
-                self._programs[function] = runtime.compiled(key, lambda: lower(self.blocks, point), self.device)
+                self._programs[function] = runtime.compiled(
+                    key, lambda: lower(self.blocks, point), self.device
+                )
             return jax.tree.map(np.array, self._programs[function](self.blocks, point))
 
 
@@ -105,7 +109,9 @@ class Fit:
         step = np.linalg.solve(precision, gradient)
         self.gain = float(gradient @ step / 2)
         # A length's posterior is nearly a gamma, whose mode this reaches in one step.
-        self._step = np.concatenate([-np.log1p(-step[:count].clip(-9, 0.7)), step[count:].clip(-1, 1)])
+        self._step = np.concatenate(
+            [-np.log1p(-step[:count].clip(-9, 0.7)), step[count:].clip(-1, 1)]
+        )
         if gradient @ self._step < self.gain / 2:  # Clipping has turned it too far aside.
             self._step = step / max(np.abs(step).max(), 1)
         self.position, self._height, self._logs = trial, height, logs

@@ -59,14 +59,15 @@ def run(
     seed: int,
     interval: int,
     waiting: Callable[[], None] = lambda: None,
+    chains: int = 2,
 ) -> list[list[Topology]]:
-    """Two runs of two chains, each sampled at every `interval` generations."""
+    """Two runs, each sampled at every `interval` generations."""
     generations = interval * (SAMPLES * 4 // 3)
     commands = [
         f"set autoclose=yes nowarnings=yes quitonerror=yes seed={seed} swapseed={seed}",
         *_model_commands(model, np.bincount(alignment.partition, weights).astype(int)),
-        f"mcmc nruns=2 nchains=2 ngen={generations} samplefreq={interval} printfreq={generations} "
-        "mcmcdiagn=no checkpoint=no",
+        f"mcmc nruns=2 nchains={chains} ngen={generations} samplefreq={interval} "
+        f"printfreq={generations} mcmcdiagn=no checkpoint=no",
     ]
     # One command on each line: MrBayes passes over a second without a word.
     text = _data_block(alignment, weights) + "begin mrbayes;\n" + ";\n".join(commands) + ";\nend;\n"
@@ -85,7 +86,9 @@ def run(
 def _wait_for(command: list[str], folder: Path, waiting: Callable[[], None]) -> None:
     with (
         (folder / "log").open("w") as log,
-        subprocess.Popen(command, cwd=folder, stdin=subprocess.DEVNULL, stdout=log, stderr=log) as process,
+        subprocess.Popen(
+            command, cwd=folder, stdin=subprocess.DEVNULL, stdout=log, stderr=log
+        ) as process,
     ):
         try:
             while process.poll() is None:
@@ -106,7 +109,9 @@ def _data_block(alignment: Alignment, weights: np.ndarray) -> str:
         return "?" if states == alphabet else states if len(states) == 1 else f"{{{states}}}"
 
     masks, codes = np.unique(alignment.patterns, return_inverse=True)
-    symbols = np.array([symbol(int(mask)) for mask in masks])[codes.reshape(alignment.patterns.shape)]
+    symbols = np.array([symbol(int(mask)) for mask in masks])[
+        codes.reshape(alignment.patterns.shape)
+    ]
     rows = [f"t{n} {''.join(row.repeat(repeats))}\n" for n, row in enumerate(symbols)]
     return (
         f"#NEXUS\nbegin data;\ndimensions ntax={len(rows)} nchar={repeats.sum()};\n"
@@ -133,13 +138,18 @@ def _model_commands(model: Model, sizes: np.ndarray) -> list[str]:
     if len(sizes) > 1:
         own = ["statefreq", "tratio" if model.exchanges == 2 else "revmat"]
         own += ["shape"] * (not model.shares_shape) + ["pinvar"] * model.has_invariant
-        commands += ["prset applyto=(all) ratepr=variable", "unlink " + " ".join(f"{each}=(all)" for each in own)]
+        commands += [
+            "prset applyto=(all) ratepr=variable",
+            "unlink " + " ".join(f"{each}=(all)" for each in own),
+        ]
     return commands
 
 
 def _trees(path: Path, num_taxa: int) -> list[Topology]:
     """Only the shapes are read. The file numbers the taxa from 1, in the order that they came."""
-    shapes = [re.sub(r":[^,)]+", "", text) for text in re.findall(r"\] (\(.*\));", path.read_text())]
+    shapes = [
+        re.sub(r":[^,)]+", "", text) for text in re.findall(r"\] (\(.*\));", path.read_text())
+    ]
     known = {}
     for shape in set(shapes):
         open_clades, sides = [0], []
@@ -156,7 +166,13 @@ def _trees(path: Path, num_taxa: int) -> list[Topology]:
 def _largest_error(runs: list[list[Topology]]) -> float:
     """Over clades, from batches of both runs. Runs that disagree make it large however long."""
     length = SAMPLES // _BATCHES
-    batches = [Counter(clade for tree in run[start : start + length] for clade in tree) for run in runs for start in range(0, SAMPLES, length)]
-    shares = np.array([[batch[clade] for batch in batches] for clade in set().union(*batches)]) / length
+    batches = [
+        Counter(clade for tree in run[start : start + length] for clade in tree)
+        for run in runs
+        for start in range(0, SAMPLES, length)
+    ]
+    shares = (
+        np.array([[batch[clade] for batch in batches] for clade in set().union(*batches)]) / length
+    )
     apart = np.abs(shares[:, :_BATCHES].mean(1) - shares[:, _BATCHES:].mean(1))
     return float(np.maximum(shares.std(1, ddof=1) / np.sqrt(len(batches)), apart / 4).max())

@@ -12,6 +12,7 @@ from bagjax.execute import Chunk, Solutions
 from bagjax.posteriors.trees import mrbayes, topology
 from bagjax.posteriors.trees.alignment import Alignment
 from bagjax.posteriors.trees.evidence import Likelihood
+from bagjax.posteriors.trees.parsimony import Parsimony
 from bagjax.posteriors.trees.search import LEFT_OUT, MOST_TREES, Search
 from bagjax.posteriors.trees.substitution import Model
 from bagjax.posteriors.trees.topology import Topology
@@ -19,8 +20,8 @@ from bagjax.resample import Resampler, Units, random_stream
 
 #: Past this many taxa the search's partial likelihoods could underflow.
 MOST_SEARCHED_TAXA = 100
-#: MrBayes's standard posterior pools so many pairs of runs.
-STANDARD_RUNS = 4
+#: What the trees that one call of MrBayes keeps can reach. The standard posterior pools several.
+_LEAST_ERROR = 0.03
 _DIFFUSE = "The posterior spreads over more topologies than the JAX engine can list"
 
 
@@ -40,13 +41,22 @@ class TreesPosterior:
     def standard(self, progress: str | None) -> Solutions:
         ones = np.ones(self.units.count, np.int32)
         if self.engine != "mrbayes":
-            searched = execute.run(execute.Solver(self.capacity, self._search_afresh), lambda _: ones, range(1))
+            searched = execute.run(
+                execute.Solver(self.capacity, self._search_afresh), lambda _: ones, range(1)
+            )
             if searched:
                 return searched
         runs = replace(self, purpose="standard")
-        return {"runs": execute.run(runs, lambda _: ones, range(STANDARD_RUNS), progress, [jax.devices("cpu")[0]])}
+        count = max(round((_LEAST_ERROR / self.mcmc_error) ** 2), 4)
+        return {
+            "runs": execute.run(
+                runs, lambda _: ones, range(count), progress, [jax.devices("cpu")[0]]
+            )
+        }
 
-    def replicates(self, resampler: Resampler, standard: Solutions, indices: range, progress: str | None) -> Solutions:
+    def replicates(
+        self, resampler: Resampler, standard: Solutions, indices: range, progress: str | None
+    ) -> Solutions:
         pool = standard.get("pool")
         devices = None if pool else [jax.devices("cpu")[0]]
         return execute.run(replace(self, pool=pool), resampler.counts, indices, progress, devices)
@@ -67,25 +77,39 @@ class TreesPosterior:
             search.start_from_pool(self.pool)
             if found := self._searched(search):
                 return found
-        seed = int(random_stream(self.seed, f"{self.purpose} trees", index).random_raw() % 2**30) + 1
-        # The standard posterior's runs are averaged, and a replicate's error averages out in the bag.
-        target = self.mcmc_error * STANDARD_RUNS**0.5 * (1 if self.purpose == "standard" else 2)
+        seed = (
+            int(random_stream(self.seed, f"{self.purpose} trees", index).random_raw() % 2**30) + 1
+        )
+        # A replicate's error averages out in the bag.
+        target = max(self.mcmc_error * (2 if self.purpose == "standard" else 4), _LEAST_ERROR)
         trees, error, generations = mrbayes.sample(
-            self.model, self.alignment, weights, seed, target, self.max_generations, chunk.stop_if_cancelled
+            self.model,
+            self.alignment,
+            weights,
+            seed,
+            target,
+            self.max_generations,
+            chunk.stop_if_cancelled,
         )
         return _solutions(trees, error <= 1.5 * target, mcse=error, generations=generations)
 
     def _search_afresh(self, chunk: Chunk) -> Solutions:
         search = self._search(self._weights(chunk.counts(0)), chunk)
         generator = np.random.Generator(random_stream(self.seed, "start", 0))
-        search.start_from_distances(self.alignment, self.model.size(len(self.alignment.shares)), generator)
+        search.start_from_distances(
+            self.alignment, self.model.size(len(self.alignment.shares)), generator
+        )
         found = self._searched(search, before_the_end=search.widen)
         return found and {"runs": found, "pool": search.pool()}
 
     def _search(self, weights: np.ndarray, chunk: Chunk) -> Search:
-        return Search(Likelihood(self.model, self.alignment, weights, chunk.device), chunk.stop_if_cancelled)
+        likelihood = Likelihood(self.model, self.alignment, weights, chunk.device)
+        parsimony = Parsimony(self.alignment.patterns, weights, len(self.model.alphabet))
+        return Search(likelihood, parsimony, chunk.stop_if_cancelled)
 
-    def _searched(self, search: Search, before_the_end: Callable[[], None] | None = None) -> Solutions:
+    def _searched(
+        self, search: Search, before_the_end: Callable[[], None] | None = None
+    ) -> Solutions:
         """Nothing, if the search has not captured the mass and MrBayes is to take over."""
         left_out = search.explore()
         if before_the_end and left_out < 1:
@@ -105,14 +129,26 @@ class TreesPosterior:
 
 
 def _solutions(
-    masses: Mapping[Topology, float], converged: bool, left_out: float = np.nan, mcse: float = np.nan, generations: int = 0
+    masses: Mapping[Topology, float],
+    converged: bool,
+    left_out: float = np.nan,
+    mcse: float = np.nan,
+    generations: int = 0,
 ) -> Solutions:
     """One run's trees, in arrays of a fixed size."""
     trees = sorted(masses, key=lambda tree: (-masses[tree], sorted(tree)))
-    children, probabilities = np.zeros((1, MOST_TREES, len(trees[0]), 2), np.int16), np.zeros((1, MOST_TREES))
+    children, probabilities = (
+        np.zeros((1, MOST_TREES, len(trees[0]), 2), np.int16),
+        np.zeros((1, MOST_TREES)),
+    )
     children[0, : len(trees)] = [topology.children(tree) for tree in trees]
     probabilities[0, : len(trees)] = [masses[tree] for tree in trees]
-    statistics = {"converged": converged, "left_out": left_out, "mcse": mcse, "generations": generations}
+    statistics = {
+        "converged": converged,
+        "left_out": left_out,
+        "mcse": mcse,
+        "generations": generations,
+    }
     return {
         "children": children,
         "probabilities": probabilities / probabilities.sum(),

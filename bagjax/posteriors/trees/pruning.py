@@ -2,7 +2,7 @@
 
 A pass down and a pass up give each pattern's derivative for every branch and parameter. Patterns
 go in blocks, which keep the partial likelihoods in cache and let undrawn patterns be left out.
-Partials are shaped (state, category, pattern), and branches act on them in the generator's eigenbasis.
+Partials are shaped (state, category, pattern). Branches act on them in the generator's eigenbasis.
 """
 
 from typing import Any, NamedTuple
@@ -63,12 +63,18 @@ def evaluate(model: Model, blocks: Blocks, point: Point) -> tuple[Any, ...]:
     spectra = lax.map(_spectrum, process)
 
     def add_block(number: Any, sums: tuple[Any, ...]) -> tuple[Any, ...]:
-        own = jax.tree.map(lambda each: each[blocks.partition[number]], (process, slopes, spectra))
+        own: tuple[Process, Process, _Spectrum] = jax.tree.map(
+            lambda each: each[blocks.partition[number]], (process, slopes, spectra)
+        )
         likelihood, scores = _scores(bool(model.exchanges), *own, blocks.tips[number], point)
         weights = blocks.weights[number]
         logs = fastmath.log(likelihood)
         weighted = scores * weights
-        return sums[0].at[number].set(logs), sums[1] + weighted.sum(1), sums[2] + weighted @ scores.T
+        return (
+            sums[0].at[number].set(logs),
+            sums[1] + weighted.sum(1),
+            sums[2] + weighted @ scores.T,
+        )
 
     side = len(point.log_lengths) + size
     zeros = jnp.zeros(blocks.weights.shape), jnp.zeros(side), jnp.zeros((side, side))
@@ -79,7 +85,12 @@ def evaluate(model: Model, blocks: Blocks, point: Point) -> tuple[Any, ...]:
     pulls = jnp.pad(pulls, ((0, 0), (side - size, 0)))
     gradient += pulls.sum(0) - jnp.pad(push, (side - size, 0))
     # Each of the prior's terms is like one more observation.
-    return logs, (logs * blocks.weights).sum() + terms.sum() - penalty, gradient, precision + pulls.T @ pulls
+    return (
+        logs,
+        (logs * blocks.weights).sum() + terms.sum() - penalty,
+        gradient,
+        precision + pulls.T @ pulls,
+    )
 
 
 def screen(model: Model, blocks: Blocks, point: Point) -> jax.Array:
@@ -92,7 +103,9 @@ def screen(model: Model, blocks: Blocks, point: Point) -> jax.Array:
     parent, sibling = _relatives(point.children)
 
     def add_block(number: Any, sums: jax.Array) -> jax.Array:
-        own, spectrum = jax.tree.map(lambda each: each[blocks.partition[number]], (process, spectra))
+        own, spectrum = jax.tree.map(
+            lambda each: each[blocks.partition[number]], (process, spectra)
+        )
         passes = _passes(own, spectrum, blocks.tips[number], point, lambda *_: (), ())[0]
         weights, now = blocks.weights[number], fastmath.log(passes.likelihood)
 
@@ -112,13 +125,15 @@ def screen(model: Model, blocks: Blocks, point: Point) -> jax.Array:
 
         return sums + lax.map(branch, jnp.arange(tips - 2)).swapaxes(0, 1)
 
-    return lax.fori_loop(0, blocks.count, add_block, jnp.zeros((2, tips - 2, 2, len(TRIAL_LENGTHS))))
+    return lax.fori_loop(
+        0, blocks.count, add_block, jnp.zeros((2, tips - 2, 2, len(TRIAL_LENGTHS)))
+    )
 
 
 def _scores(
     free: bool, process: Process, slopes: Process, spectrum: _Spectrum, tips: Any, point: Point
 ) -> tuple[jax.Array, jax.Array]:
-    """Each pattern's likelihood, and the gradient of its logarithm. `free` generators have parameters."""
+    """Each pattern's likelihood and the gradient of its log. A `free` generator has parameters."""
     lengths, (states, patterns) = jnp.exp(point.log_lengths), (len(spectrum.values), tips.shape[1])
     times = lengths[:, None, None] * process.rates
     decay = jnp.exp(spectrum.values[:, None] * times)  # (node, state, category)
@@ -129,21 +144,33 @@ def _scores(
         ratio = (decay[:, :, None] - decay[:, None]) / jnp.where(near, 1, gap)
         coupling = jnp.where(near, decay[:, None] * (1 + gap / 2), ratio) * times[:, None]
 
-    def tally(node: Any, head: jax.Array, foot: jax.Array, sums: tuple[Any, ...]) -> tuple[Any, ...]:
+    def tally(
+        node: Any, head: jax.Array, foot: jax.Array, sums: tuple[Any, ...]
+    ) -> tuple[Any, ...]:
         by_branch, by_category, by_entry = sums
-        speed = sum((spectrum.values[i] * lengths[node] * decay[node, i])[:, None] * head[i] * foot[i] for i in range(states))
+        speed = sum(
+            (spectrum.values[i] * lengths[node] * decay[node, i])[:, None] * head[i] * foot[i]
+            for i in range(states)
+        )
         if free:
-            by_entry += sum(coupling[node, :, :, c, None] * head[:, None, c] * foot[:, c] for c in range(len(process.rates)))
+            by_entry += sum(
+                coupling[node, :, :, c, None] * head[:, None, c] * foot[:, c]
+                for c in range(len(process.rates))
+            )
         return by_branch.at[node].set(process.rates @ speed), by_category + speed, by_entry
 
     shapes = (len(lengths),), process.rates.shape, (states * free, states)
     start = tuple(jnp.zeros((*shape, patterns)) for shape in shapes)
-    passes, (by_branch, by_category, by_entry) = _passes(process, spectrum, tips, point, tally, start)
+    passes, (by_branch, by_category, by_entry) = _passes(
+        process, spectrum, tips, point, tally, start
+    )
 
     share, bits = (1 - process.invariant) / len(process.rates), _bits(tips, states)
     by_theta = share * slopes.rates.T @ by_category
     constant, top = bits.prod(0), (passes.message[len(lengths) - 1] * bits[0][:, None]).sum(1)
-    by_theta += slopes.invariant[:, None] * (process.frequencies @ (constant - top / len(process.rates)))
+    by_theta += slopes.invariant[:, None] * (
+        process.frequencies @ (constant - top / len(process.rates))
+    )
     if free:
         moved = jnp.einsum("ia,abt,bj->tij", spectrum.left, slopes.generator, spectrum.right)
         by_theta += share * moved.reshape(len(moved), -1) @ by_entry.reshape(-1, patterns)
@@ -160,8 +187,12 @@ def _passes(
     decay = jnp.exp(spectrum.values[:, None] * times)[..., None]
     shape, (parent, sibling) = (*decay.shape[1:3], tips.shape[1]), _relatives(point.children)
 
-    def carry_down(node: Any, foot: jax.Array, below: jax.Array, message: jax.Array) -> tuple[Any, Any]:
-        return below.at[node].set(foot), message.at[node].set(_apply(spectrum.right, decay[node] * foot))
+    def carry_down(
+        node: Any, foot: jax.Array, below: jax.Array, message: jax.Array
+    ) -> tuple[Any, Any]:
+        return below.at[node].set(foot), message.at[node].set(
+            _apply(spectrum.right, decay[node] * foot)
+        )
 
     def tip(node: Any, state: tuple[Any, Any]) -> tuple[Any, Any]:
         foot = _apply(spectrum.left, bits[node + 1][:, None])
@@ -174,22 +205,30 @@ def _passes(
 
     # The last row stands beyond the top branch: nothing as its sibling, the first taxon above it.
     blank = jnp.ones((num_nodes + 1, *shape))
-    below, message = lax.fori_loop(len(bits) - 1, num_nodes, clade, lax.fori_loop(0, len(bits) - 1, tip, (blank, blank)))
+    below, message = lax.fori_loop(
+        len(bits) - 1, num_nodes, clade, lax.fori_loop(0, len(bits) - 1, tip, (blank, blank))
+    )
     start = (process.frequencies[:, None] * bits[0])[:, None]
 
     def branch(step: Any, state: tuple[Any, Any]) -> tuple[Any, Any]:
         node, (above, sums) = num_nodes - 1 - step, state
-        head = fastmath.apart(_apply(spectrum.right.T, above[parent[node]] * message[sibling[node]]), step)
+        head = fastmath.apart(
+            _apply(spectrum.right.T, above[parent[node]] * message[sibling[node]]), step
+        )
         above = above.at[node].set(_apply(spectrum.left.T, decay[node] * head))
         return above, tally(node, head, below[node], sums) or sums
 
-    above, sums = lax.fori_loop(0, num_nodes, branch, (blank.at[-1].set(jnp.broadcast_to(start, shape)), sums))
+    above, sums = lax.fori_loop(
+        0, num_nodes, branch, (blank.at[-1].set(jnp.broadcast_to(start, shape)), sums)
+    )
     unvarying = process.invariant * (process.frequencies @ bits.prod(0))
     varying = (start * message[num_nodes - 1]).sum(0).mean(0) * (1 - process.invariant)
     return _Passes(below, message, above, (varying + unvarying).clip(1e-300), unvarying), sums
 
 
-def _apply(matrix: jax.Array, partial: jax.Array) -> jax.Array:
+def _apply(matrix: jax.Array, partial: jax.Array) -> Any:
+    if len(matrix) <= 4:  # Too small for a library's product to pay.
+        return sum(matrix[:, i, None, None] * partial[i] for i in range(len(matrix)))
     return (matrix @ partial.reshape(len(partial), -1)).reshape(partial.shape)
 
 

@@ -1,8 +1,9 @@
 """Grow a set of topologies by rearrangement, until their neighbours hold negligible mass.
 
-A replicate's best trees may lie beyond a valley from the standard ones. So the standard search first
-gathers a pool of every tree that resampling could plausibly favour, and each replicate ranks that
-pool by its own counts, which costs one matrix product.
+Interchanges are screened by likelihood, and moves of subtrees by parsimony. A replicate's best
+trees may still lie beyond a valley from the standard ones. So the standard search first gathers a
+pool of every tree that resampling could plausibly favour, and each replicate ranks that pool by
+its own counts, which costs one matrix product.
 """
 
 from collections.abc import Callable
@@ -14,6 +15,7 @@ from bagjax.execute import Solutions
 from bagjax.posteriors.trees import topology
 from bagjax.posteriors.trees.alignment import Alignment
 from bagjax.posteriors.trees.evidence import Fit, Likelihood
+from bagjax.posteriors.trees.parsimony import Parsimony
 from bagjax.posteriors.trees.topology import Topology
 
 MOST_TREES, _MOST_POOLED = 1000, 200
@@ -22,6 +24,10 @@ LEFT_OUT = 0.01
 #: A tree is pooled if the best one leads it by fewer bootstrap standard deviations than this.
 _PLAUSIBLE = 3.0
 _STARTS = 5
+#: Subtrees are moved in trees with over this share of the mass, and so many such moves are kept.
+_MOVED_FROM, _MOVES = 0.01, 12
+#: A step of parsimony is mostly worth 3 to 6 nats, so this flatters a move.
+_NATS_A_STEP = 2.5
 
 
 class _Lead(NamedTuple):
@@ -33,11 +39,15 @@ class _Lead(NamedTuple):
 
 
 class Search:
-    def __init__(self, likelihood: Likelihood, before_step: Callable[[], None]) -> None:
+    def __init__(
+        self, likelihood: Likelihood, parsimony: Parsimony, before_step: Callable[[], None]
+    ) -> None:
         self.likelihood, self.before_step = likelihood, before_step
+        self.parsimony = parsimony
         self.fits: dict[Topology, Fit] = {}
         self.leads: dict[Topology, _Lead] = {}
         self.expanded: set[Topology] = set()
+        self.regrafted: set[Topology] = set()
 
     @property
     def best(self) -> Fit:
@@ -58,8 +68,15 @@ class Search:
             total = np.logaddexp.reduce(logs)
             shares = np.exp(logs - total)
             # Whatever would most change the answer is done next.
-            doubts = [0 if fit.is_stuck else share * fit.gain**0.5 for fit, share in zip(fits, shares, strict=True)]
-            waiting = [fit for fit, share in zip(fits, shares, strict=True) if share > 3e-4 and fit.tree not in self.expanded]
+            doubts = [
+                0 if fit.is_stuck else share * fit.gain**0.5
+                for fit, share in zip(fits, shares, strict=True)
+            ]
+            waiting = [
+                fit
+                for fit, share in zip(fits, shares, strict=True)
+                if share > 3e-4 and fit.tree not in self.expanded
+            ]
             guesses = np.array([lead.log_evidence for lead in self.leads.values()])
             missing = np.exp(np.minimum(np.logaddexp.reduce(guesses) - total, 0))
             if missing > 0.3 or (missing > LEFT_OUT and max(doubts) < 0.03):
@@ -71,8 +88,19 @@ class Search:
                 self._improve(fit, until=fit.gain * 0.99)
             elif waiting:
                 self._expand(max(waiting, key=lambda fit: fit.log_evidence))
+            elif likely := [
+                fit
+                for fit, share in zip(fits, shares, strict=True)
+                if share > _MOVED_FROM and fit.tree not in self.regrafted
+            ]:
+                self._regraft(max(likely, key=lambda fit: fit.log_evidence))
             else:
-                return float(missing + sum(s for f, s in zip(fits, shares, strict=True) if f.is_stuck and f.gain > 0.05))
+                return float(
+                    missing
+                    + sum(
+                        s for f, s in zip(fits, shares, strict=True) if f.is_stuck and f.gain > 0.05
+                    )
+                )
 
     def widen(self) -> None:
         """Also fit the trees that a bootstrap data set could favour, most plausible first."""
@@ -81,7 +109,10 @@ class Search:
             for fit in [fit for fit in self.fits.values() if fit.tree not in self.expanded]:
                 if self._distance(best, fit.log_evidence, self._variance(fit)) < _PLAUSIBLE:
                     self._expand(fit)
-            distances = {tree: self._distance(best, lead[0], lead[2]) for tree, lead in self.leads.items()}
+                    self._regraft(fit)
+            distances = {
+                tree: self._distance(best, lead[0], lead[2]) for tree, lead in self.leads.items()
+            }
             if min(distances.values(), default=np.inf) > _PLAUSIBLE:
                 return
             self._follow(min(distances, key=distances.__getitem__))
@@ -97,22 +128,31 @@ class Search:
     def start_from_pool(self, pool: Solutions) -> None:
         scores = pool["pattern_logs"] @ self.likelihood.weights
         trees = [topology.from_children(each) for each in pool["children"]]
-        lengths = [dict(zip(topology.nodes(t), p.tolist(), strict=False)) for t, p in zip(trees, pool["positions"], strict=True)]
+        lengths = [
+            dict(zip(topology.nodes(t), p.tolist(), strict=False))
+            for t, p in zip(trees, pool["positions"], strict=True)
+        ]
         top = int(scores.argmax())
         first = self.start(trees[top], lengths[top], pool["positions"][top, len(lengths[top]) :])
         for tree, own, score in zip(trees, lengths, scores - scores[top], strict=True):
             if tree != first.tree:
                 self.leads[tree] = _Lead(first.log_evidence + _flattered(score), own)
 
-    def start_from_distances(self, alignment: Alignment, size: int, generator: np.random.Generator) -> None:
+    def start_from_distances(
+        self, alignment: Alignment, size: int, generator: np.random.Generator
+    ) -> None:
         """From the neighbour-joining trees of the data, and of a few reweightings of them."""
         patterns, weights, theta = alignment.patterns, self.likelihood.weights, np.zeros(size)
         for _ in range(_STARTS):
-            differing = np.stack([(row & patterns == 0) @ weights for row in patterns]) / weights.sum()
+            differing = (
+                np.stack([(row & patterns == 0) @ weights for row in patterns]) / weights.sum()
+            )
             tree = topology.neighbour_joining(-np.log1p(-differing.clip(max=0.9)))
             if tree not in self.fits:
                 usual = np.log(differing.mean() / 4 + 1 / weights.sum())
-                lengths = dict.fromkeys(topology.nodes(tree), usual) | (self.best.lengths if self.fits else {})
+                lengths = dict.fromkeys(topology.nodes(tree), usual) | (
+                    self.best.lengths if self.fits else {}
+                )
                 theta = self.start(tree, lengths, theta).theta
             weights = self.likelihood.weights * generator.exponential(size=len(weights))
 
@@ -134,8 +174,27 @@ class Search:
         lengths, variance = fit.lengths, self._variance(fit)
         for tree, clade, length, change, spread in fit.neighbours(self.likelihood):
             guess = fit.log_evidence + _flattered(change)
-            if tree not in self.fits and (tree not in self.leads or guess > self.leads[tree].log_evidence):
-                self.leads[tree] = _Lead(guess, lengths | {clade: length}, variance + spread)
+            self._offer(tree, _Lead(guess, lengths | {clade: length}, variance + spread))
+
+    def _regraft(self, fit: Fit) -> None:
+        self.regrafted.add(fit.tree)
+        # Parsimony and likelihood drift apart by the root of the number of sites.
+        slack, lengths = 0.1 * self.parsimony.num_sites**0.5, fit.lengths
+        usual = np.log(np.mean([np.exp(lengths[clade]) for clade in fit.tree]))
+        for steps, tree in self.parsimony.regrafts(fit.tree, _MOVES):
+            guess = fit.log_evidence - _NATS_A_STEP * max(steps - slack, 0)
+            self._offer(
+                tree,
+                _Lead(
+                    guess,
+                    dict.fromkeys(tree, float(usual)) | lengths,
+                    self._variance(fit) + (_NATS_A_STEP * slack) ** 2,
+                ),
+            )
+
+    def _offer(self, tree: Topology, lead: _Lead) -> None:
+        if tree not in self.fits and lead.log_evidence > self.leads.get(tree, (-np.inf,))[0]:
+            self.leads[tree] = lead
 
     def _variance(self, fit: Fit) -> float:
         change = fit.pattern_logs(self.likelihood) - self.best.pattern_logs(self.likelihood)

@@ -58,7 +58,9 @@ class Model:
         found, start = {}, 0
         for name, (rows, columns) in self.blocks(partitions).items():
             block = theta[start : (start := start + rows * columns)].reshape(rows, columns)
-            found[name] = block if name == "shape" else jax.nn.log_softmax(jnp.pad(block, ((0, 0), (1, 0))))
+            found[name] = (
+                block if name == "shape" else jax.nn.log_softmax(jnp.pad(block, ((0, 0), (1, 0))))
+            )
         return found
 
     def prior_terms(self, theta: jax.Array, partitions: int) -> tuple[jax.Array, jax.Array]:
@@ -74,7 +76,11 @@ class Model:
         logs = self.logs(theta, count)
         exchanges, frequencies = jnp.exp(logs["exchanges"]), jnp.exp(logs["frequencies"])
         if not self.exchanges:
-            fixed = (mtmam.EXCHANGES, mtmam.FREQUENCIES) if self.alphabet == PROTEIN else (np.ones(6), np.ones(4))
+            fixed = (
+                (mtmam.EXCHANGES, mtmam.FREQUENCIES)
+                if self.alphabet == PROTEIN
+                else (np.ones(6), np.ones(4))
+            )
             exchanges, frequencies = (jnp.tile(each / each.sum(), (count, 1)) for each in fixed)
         elif self.exchanges == 2:  # Transversions and transitions: CA, GA, GC, TA, TC, TG.
             exchanges = exchanges[:, np.array([0, 1, 0, 0, 1, 0])]
@@ -82,7 +88,9 @@ class Model:
         cell[np.tril_indices(states, -1)] = np.arange(exchanges.shape[1])
         flows = exchanges[:, cell + cell.T] * (1 - np.eye(states)) * frequencies[:, None]
         leaving = flows.sum(2)
-        generator = (flows - leaving[..., None] * np.eye(states)) / (leaving * frequencies).sum(1)[:, None, None]
+        generator = (flows - leaving[..., None] * np.eye(states)) / (leaving * frequencies).sum(1)[
+            :, None, None
+        ]
 
         variable = jnp.exp(logs["invariant"][:, 0])
         rates = (jnp.exp(logs["multipliers"][0]) / shares / variable)[:, None]
