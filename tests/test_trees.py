@@ -14,10 +14,10 @@ import pytest
 from scipy import linalg
 
 import bagjax
-from bagjax.posteriors.trees import mtmam, pruning, search, topology
+from bagjax.posteriors.trees import mtmam, pruning, regrafts, search, topology
 from bagjax.posteriors.trees.alignment import DNA, Alignment
 from bagjax.posteriors.trees.evidence import Likelihood
-from bagjax.posteriors.trees.parsimony import Parsimony
+from bagjax.posteriors.trees.regrafts import Regrafts
 from bagjax.posteriors.trees.substitution import MODELS
 from bagjax.readers.alignments import read_alignment
 from bagjax.results.newick import Taxa
@@ -146,22 +146,31 @@ def test_the_whales_standard_posterior(entry, data_folder, monkeypatch):
     assert benchmark.reference_distance(entry) < 0.05
 
 
-def test_regrafts_cost_what_fitchs_count_says():
+def test_a_regraft_scores_the_tree_that_it_makes():
     aligned = Alignment.of(simulated() | {"g": simulated(seed=3)["a"]}, DNA, 1)
-    weights = aligned.weights(np.arange(150) % 3)
-
-    def steps(tree):
-        sets, total = list(aligned.patterns[1:]), 0
-        for first, second in topology.children(tree):
-            shared = sets[first] & sets[second]
-            sets.append(np.where(shared, shared, sets[first] | sets[second]))
-            total += weights @ (shared == 0)
-        return total + weights @ (sets[-1] & aligned.patterns[0] == 0)
-
+    likelihood = Likelihood(MODELS["JC"], aligned, aligned.weights(np.ones(150)), jax.devices()[0])
     tree = benchmark.shape("(a,b,(c,(d,(e,(f,g)))));", list("abcdefg"))
-    moves = Parsimony(aligned.patterns, weights, 4).regrafts(tree, 1000)
-    assert len({moved for _, moved in moves}) == 2 * 4 * 7 - 2 * 4  # All but the interchanges.
-    assert all(extra == steps(moved) - steps(tree) for extra, moved in moves)
+    moves = Regrafts.of(tree)
+    assert (
+        len({moves.tree_after(i) for i in np.flatnonzero(moves.steps[:, 1] > 1)}) == 2 * 4 * 7 - 8
+    )
+
+    def point(tree, lengths):
+        logs = np.log([lengths.get(node, 0.1) for node in topology.nodes(tree)])
+        return pruning.Point(topology.children(tree), logs, np.zeros(0))
+
+    # Taxon a goes to the middle of g's branch, which joins b's branch to the one beyond it.
+    moved = benchmark.shape("(b,c,(d,(e,(f,(g,a)))));", list("abcdefg"))
+    lengths = {0b10: 0.2, 0b1000000: 0.05, 0b0111110: 0.05}
+    after, before = (
+        likelihood(pruning.evaluate, each)[1] for each in (point(moved, lengths), point(tree, {}))
+    )
+    (step,) = (
+        i for i, row in enumerate(moves.steps) if row[1] > 1 and moves.tree_after(i) == moved
+    )
+    assert likelihood(regrafts.score, point(tree, {}), *moves.padded)[step, 0] == pytest.approx(
+        after - before
+    )
 
 
 def test_an_island_of_trees_is_found(data_folder):

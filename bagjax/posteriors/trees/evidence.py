@@ -5,6 +5,7 @@ is taken in their power 0.28, where it is within 0.04 nat for a branch whose pos
 from exponential to half-normal.
 """
 
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -13,7 +14,7 @@ import jax
 import numpy as np
 
 from bagjax import runtime
-from bagjax.posteriors.trees import pruning, topology
+from bagjax.posteriors.trees import pruning, regrafts, topology
 from bagjax.posteriors.trees.alignment import Alignment
 from bagjax.posteriors.trees.pruning import TRIAL_LENGTHS, Blocks, Point
 from bagjax.posteriors.trees.substitution import BRANCH_RATE, Model
@@ -49,15 +50,15 @@ class Likelihood:
             self.blocks = jax.device_put(blocks, device)
         self._programs: dict[Any, Any] = {}
 
-    def __call__(self, function: Any, point: Point) -> Any:
+    def __call__(self, function: Any, *arguments: Any) -> Any:
         with runtime.precision():
             if function not in self._programs:
-                key = function, self.model, runtime.signature((self.blocks, point))
+                key = function, self.model, runtime.signature((self.blocks, *arguments))
                 lower = jax.jit(partial(function, self.model)).lower
                 self._programs[function] = runtime.compiled(
-                    key, lambda: lower(self.blocks, point), self.device
+                    key, lambda: lower(self.blocks, *arguments), self.device
                 )
-            return jax.tree.map(np.array, self._programs[function](self.blocks, point))
+            return jax.tree.map(np.array, self._programs[function](self.blocks, *arguments))
 
 
 @dataclass(eq=False)
@@ -132,6 +133,15 @@ class Fit:
             tree = self.tree - {self.nodes[node]} | {clade}
             found.append((tree, clade, length, changes[place], squares[place]))
         return found
+
+    def distant(self, likelihood: Likelihood) -> Iterator[tuple[Topology, float, float]]:
+        """Trees that move a subtree past two or more branches, best first, each with its rough
+        change in log evidence and the variance of that."""
+        moves = regrafts.Regrafts.of(self.tree)
+        changes, squares = likelihood(regrafts.score, self._point(self.position), *moves.padded).T
+        far = np.flatnonzero(moves.steps[:, 1] > 1)
+        for step in far[np.argsort(-changes[far], kind="stable")]:
+            yield moves.tree_after(step), changes[step], squares[step]
 
     def _point(self, position: np.ndarray) -> Point:
         return Point(self._children, position[: len(self.nodes)], position[len(self.nodes) :])

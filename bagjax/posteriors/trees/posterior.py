@@ -12,7 +12,6 @@ from bagjax.execute import Chunk, Solutions
 from bagjax.posteriors.trees import mrbayes, topology
 from bagjax.posteriors.trees.alignment import Alignment
 from bagjax.posteriors.trees.evidence import Likelihood
-from bagjax.posteriors.trees.parsimony import Parsimony
 from bagjax.posteriors.trees.search import LEFT_OUT, MOST_TREES, Search
 from bagjax.posteriors.trees.substitution import Model
 from bagjax.posteriors.trees.topology import Topology
@@ -104,8 +103,7 @@ class TreesPosterior:
 
     def _search(self, weights: np.ndarray, chunk: Chunk) -> Search:
         likelihood = Likelihood(self.model, self.alignment, weights, chunk.device)
-        parsimony = Parsimony(self.alignment.patterns, weights, len(self.model.alphabet))
-        return Search(likelihood, parsimony, chunk.stop_if_cancelled)
+        return Search(likelihood, chunk.stop_if_cancelled)
 
     def _searched(
         self, search: Search, before_the_end: Callable[[], None] | None = None

@@ -60,7 +60,7 @@ def evaluate(model: Model, blocks: Blocks, point: Point) -> tuple[Any, ...]:
     count, size = len(blocks.shares), len(point.theta)
     process = model.process(point.theta, blocks.shares)
     slopes = jax.jacfwd(model.process)(point.theta, blocks.shares)
-    spectra = lax.map(_spectrum, process)
+    spectra = lax.map(spectrum_of, process)
 
     def add_block(number: Any, sums: tuple[Any, ...]) -> tuple[Any, ...]:
         own: tuple[Process, Process, _Spectrum] = jax.tree.map(
@@ -99,14 +99,14 @@ def screen(model: Model, blocks: Blocks, point: Point) -> jax.Array:
     Shaped (2, inner branch, child that stays, trial length): the changes' sum, and their squares'.
     """
     process = model.process(point.theta, blocks.shares)
-    spectra, tips = lax.map(_spectrum, process), len(point.children) + 1
-    parent, sibling = _relatives(point.children)
+    spectra, tips = lax.map(spectrum_of, process), len(point.children) + 1
+    parent, sibling = relatives(point.children)
 
     def add_block(number: Any, sums: jax.Array) -> jax.Array:
         own, spectrum = jax.tree.map(
             lambda each: each[blocks.partition[number]], (process, spectra)
         )
-        passes = _passes(own, spectrum, blocks.tips[number], point, lambda *_: (), ())[0]
+        passes = run_passes(own, spectrum, blocks.tips[number], point, lambda *_: (), ())[0]
         weights, now = blocks.weights[number], fastmath.log(passes.likelihood)
 
         def branch(inner: Any) -> jax.Array:
@@ -115,8 +115,8 @@ def screen(model: Model, blocks: Blocks, point: Point) -> jax.Array:
             decay = jnp.exp(spectrum.values[:, None] * times).reshape(len(times), -1)
             found = []
             for stays, leaves in ((parts[0], parts[1]), (parts[1], parts[0])):
-                foot = _apply(spectrum.left, passes.message[stays] * passes.message[sibling[node]])
-                head = _apply(spectrum.right.T, passes.message[leaves] * passes.above[parent[node]])
+                foot = apply(spectrum.left, passes.message[stays] * passes.message[sibling[node]])
+                head = apply(spectrum.right.T, passes.message[leaves] * passes.above[parent[node]])
                 varying = decay @ (foot * head).reshape(-1, len(weights))
                 likelihood = varying * (1 - own.invariant) / len(own.rates) + passes.unvarying
                 change = fastmath.log(likelihood.clip(1e-300)) - now
@@ -161,7 +161,7 @@ def _scores(
 
     shapes = (len(lengths),), process.rates.shape, (states * free, states)
     start = tuple(jnp.zeros((*shape, patterns)) for shape in shapes)
-    passes, (by_branch, by_category, by_entry) = _passes(
+    passes, (by_branch, by_category, by_entry) = run_passes(
         process, spectrum, tips, point, tally, start
     )
 
@@ -178,29 +178,29 @@ def _scores(
     return passes.likelihood, jnp.concat([share * by_branch, by_theta]) / passes.likelihood
 
 
-def _passes(
+def run_passes(
     process: Process, spectrum: _Spectrum, tips: Any, point: Point, tally: Any, sums: Any
 ) -> tuple[_Passes, Any]:
     """`tally(node, head, foot, sums)` sees each branch's two partials, in the eigenbasis."""
     bits, num_nodes = _bits(tips, len(spectrum.values)), len(point.log_lengths)
     times = jnp.exp(point.log_lengths)[:, None, None] * process.rates
     decay = jnp.exp(spectrum.values[:, None] * times)[..., None]
-    shape, (parent, sibling) = (*decay.shape[1:3], tips.shape[1]), _relatives(point.children)
+    shape, (parent, sibling) = (*decay.shape[1:3], tips.shape[1]), relatives(point.children)
 
     def carry_down(
         node: Any, foot: jax.Array, below: jax.Array, message: jax.Array
     ) -> tuple[Any, Any]:
         return below.at[node].set(foot), message.at[node].set(
-            _apply(spectrum.right, decay[node] * foot)
+            apply(spectrum.right, decay[node] * foot)
         )
 
     def tip(node: Any, state: tuple[Any, Any]) -> tuple[Any, Any]:
-        foot = _apply(spectrum.left, bits[node + 1][:, None])
+        foot = apply(spectrum.left, bits[node + 1][:, None])
         return carry_down(node, jnp.broadcast_to(foot, shape), *state)
 
     def clade(node: Any, state: tuple[Any, Any]) -> tuple[Any, Any]:
         first, second = point.children[node - len(bits) + 1]
-        foot = fastmath.apart(_apply(spectrum.left, state[1][first] * state[1][second]), node)
+        foot = fastmath.apart(apply(spectrum.left, state[1][first] * state[1][second]), node)
         return carry_down(node, foot, *state)
 
     # The last row stands beyond the top branch: nothing as its sibling, the first taxon above it.
@@ -213,9 +213,9 @@ def _passes(
     def branch(step: Any, state: tuple[Any, Any]) -> tuple[Any, Any]:
         node, (above, sums) = num_nodes - 1 - step, state
         head = fastmath.apart(
-            _apply(spectrum.right.T, above[parent[node]] * message[sibling[node]]), step
+            apply(spectrum.right.T, above[parent[node]] * message[sibling[node]]), step
         )
-        above = above.at[node].set(_apply(spectrum.left.T, decay[node] * head))
+        above = above.at[node].set(apply(spectrum.left.T, decay[node] * head))
         return above, tally(node, head, below[node], sums) or sums
 
     above, sums = lax.fori_loop(
@@ -226,13 +226,13 @@ def _passes(
     return _Passes(below, message, above, (varying + unvarying).clip(1e-300), unvarying), sums
 
 
-def _apply(matrix: jax.Array, partial: jax.Array) -> Any:
+def apply(matrix: jax.Array, partial: jax.Array) -> Any:
     if len(matrix) <= 4:  # Too small for a library's product to pay.
         return sum(matrix[:, i, None, None] * partial[i] for i in range(len(matrix)))
     return (matrix @ partial.reshape(len(partial), -1)).reshape(partial.shape)
 
 
-def _spectrum(process: Process) -> _Spectrum:
+def spectrum_of(process: Process) -> _Spectrum:
     """A reversible generator is symmetric but for a scaling."""
     root = jnp.sqrt(process.frequencies)
     values, vectors = jnp.linalg.eigh(root[:, None] * process.generator / root)
@@ -243,7 +243,7 @@ def _bits(tips: jax.Array, states: int) -> jax.Array:
     return (tips[:, None] >> np.arange(states, dtype=np.int32)[:, None] & 1).astype(float)
 
 
-def _relatives(children: jax.Array) -> tuple[jax.Array, jax.Array]:
+def relatives(children: jax.Array) -> tuple[jax.Array, jax.Array]:
     """Each node's parent and sibling. The top node's are one past the last."""
     count = 2 * len(children) + 1
     beyond = jnp.full(count, count)

@@ -1,12 +1,13 @@
 """Grow a set of topologies by rearrangement, until their neighbours hold negligible mass.
 
-Interchanges are screened by likelihood, and moves of subtrees by parsimony. A replicate's best
-trees may still lie beyond a valley from the standard ones. So the standard search first gathers a
-pool of every tree that resampling could plausibly favour, and each replicate ranks that pool by
-its own counts, which costs one matrix product.
+Every tree that matters has its interchanges screened, and the best have their subtrees moved too.
+A replicate's best trees may still lie far from the standard ones. So the standard search gathers a
+pool of every tree that resampling could plausibly favour, and each replicate ranks that pool by its
+own counts, which costs one matrix product.
 """
 
 from collections.abc import Callable
+from itertools import islice
 from typing import NamedTuple
 
 import numpy as np
@@ -15,7 +16,6 @@ from bagjax.execute import Solutions
 from bagjax.posteriors.trees import topology
 from bagjax.posteriors.trees.alignment import Alignment
 from bagjax.posteriors.trees.evidence import Fit, Likelihood
-from bagjax.posteriors.trees.parsimony import Parsimony
 from bagjax.posteriors.trees.topology import Topology
 
 MOST_TREES, _MOST_POOLED = 1000, 200
@@ -24,10 +24,10 @@ LEFT_OUT = 0.01
 #: A tree is pooled if the best one leads it by fewer bootstrap standard deviations than this.
 _PLAUSIBLE = 3.0
 _STARTS = 5
-#: Subtrees are moved in trees with over this share of the mass, and so many such moves are kept.
-_MOVED_FROM, _MOVES = 0.01, 12
-#: A step of parsimony is mostly worth 3 to 6 nats, so this flatters a move.
-_NATS_A_STEP = 2.5
+#: Subtrees are moved in the few best trees that have this share of the best one's mass.
+_MOVED_FROM, _MOST_MOVED_FROM = 0.1, 6
+#: How many of each one's moves are kept.
+_MOVES = 20
 
 
 class _Lead(NamedTuple):
@@ -39,11 +39,8 @@ class _Lead(NamedTuple):
 
 
 class Search:
-    def __init__(
-        self, likelihood: Likelihood, parsimony: Parsimony, before_step: Callable[[], None]
-    ) -> None:
+    def __init__(self, likelihood: Likelihood, before_step: Callable[[], None]) -> None:
         self.likelihood, self.before_step = likelihood, before_step
-        self.parsimony = parsimony
         self.fits: dict[Topology, Fit] = {}
         self.leads: dict[Topology, _Lead] = {}
         self.expanded: set[Topology] = set()
@@ -77,6 +74,7 @@ class Search:
                 for fit, share in zip(fits, shares, strict=True)
                 if share > 3e-4 and fit.tree not in self.expanded
             ]
+            least = max(_MOVED_FROM * shares.max(), np.sort(shares)[-_MOST_MOVED_FROM:][0])
             guesses = np.array([lead.log_evidence for lead in self.leads.values()])
             missing = np.exp(np.minimum(np.logaddexp.reduce(guesses) - total, 0))
             if missing > 0.3 or (missing > LEFT_OUT and max(doubts) < 0.03):
@@ -91,7 +89,7 @@ class Search:
             elif likely := [
                 fit
                 for fit, share in zip(fits, shares, strict=True)
-                if share > _MOVED_FROM and fit.tree not in self.regrafted
+                if share >= least and fit.tree not in self.regrafted
             ]:
                 self._regraft(max(likely, key=lambda fit: fit.log_evidence))
             else:
@@ -109,7 +107,8 @@ class Search:
             for fit in [fit for fit in self.fits.values() if fit.tree not in self.expanded]:
                 if self._distance(best, fit.log_evidence, self._variance(fit)) < _PLAUSIBLE:
                     self._expand(fit)
-                    self._regraft(fit)
+                    if len(self.regrafted) < 2 * _MOST_MOVED_FROM:
+                        self._regraft(fit)
             distances = {
                 tree: self._distance(best, lead[0], lead[2]) for tree, lead in self.leads.items()
             }
@@ -178,19 +177,12 @@ class Search:
 
     def _regraft(self, fit: Fit) -> None:
         self.regrafted.add(fit.tree)
-        # Parsimony and likelihood drift apart by the root of the number of sites.
-        slack, lengths = 0.1 * self.parsimony.num_sites**0.5, fit.lengths
-        usual = np.log(np.mean([np.exp(lengths[clade]) for clade in fit.tree]))
-        for steps, tree in self.parsimony.regrafts(fit.tree, _MOVES):
-            guess = fit.log_evidence - _NATS_A_STEP * max(steps - slack, 0)
-            self._offer(
-                tree,
-                _Lead(
-                    guess,
-                    dict.fromkeys(tree, float(usual)) | lengths,
-                    self._variance(fit) + (_NATS_A_STEP * slack) ** 2,
-                ),
-            )
+        lengths, variance = fit.lengths, self._variance(fit)
+        usual = float(np.log(np.mean([np.exp(lengths[clade]) for clade in fit.tree])))
+        for tree, change, spread in islice(fit.distant(self.likelihood), _MOVES):
+            # Several branches are far from their best lengths, so the guess is flattered more.
+            guess = fit.log_evidence + _flattered(max(change, change / 2))
+            self._offer(tree, _Lead(guess, dict.fromkeys(tree, usual) | lengths, variance + spread))
 
     def _offer(self, tree: Topology, lead: _Lead) -> None:
         if tree not in self.fits and lead.log_evidence > self.leads.get(tree, (-np.inf,))[0]:
