@@ -74,6 +74,8 @@ class Fit:
     _children: np.ndarray = field(init=False)
     _height: float = field(default=-np.inf, init=False)
     _step: Any = field(default=0.0, init=False)
+    _gradient: Any = field(default=None, init=False)
+    _secants: list[tuple[np.ndarray, np.ndarray]] = field(default_factory=list, init=False)
     _logs: Any = field(default=None, init=False)
 
     def __post_init__(self) -> None:
@@ -107,7 +109,7 @@ class Fit:
             return
         gradient[:count] += 1 - _POWER - BRANCH_RATE * lengths
         precision[range(count), range(count)] += 1 - _POWER
-        step = np.linalg.solve(precision, gradient)
+        step = np.linalg.solve(self._corrected(precision, gradient), gradient)
         self.gain = float(gradient @ step / 2)
         # A length's posterior is nearly a gamma, whose mode this reaches in one step.
         self._step = np.concatenate(
@@ -142,6 +144,18 @@ class Fit:
         far = np.flatnonzero(moves.steps[:, 1] > 1)
         for step in far[np.argsort(-changes[far], kind="stable")]:
             yield moves.tree_after(step), changes[step], squares[step]
+
+    def _corrected(self, precision: np.ndarray, gradient: np.ndarray) -> np.ndarray:
+        """BFGS updates from the last short steps, without which a wrong model's steps can cycle."""
+        if self._gradient is not None and np.abs(self._step).max() < 0.7:
+            self._secants = [*self._secants[-3:], (self._step, self._gradient - gradient)]
+        self._gradient = gradient
+        for step, change in self._secants:
+            expected = precision @ step
+            if step @ change > 0.2 * step @ expected:
+                precision = precision + np.outer(change, change) / (step @ change)
+                precision -= np.outer(expected, expected) / (step @ expected)
+        return precision
 
     def _point(self, position: np.ndarray) -> Point:
         return Point(self._children, position[: len(self.nodes)], position[len(self.nodes) :])
