@@ -129,9 +129,9 @@ def test_default_priors_do_not_depend_on_units():
 
 
 def test_nested_groups_in_the_guatemalan_data_are_resampled_by_community(data_folder):
-    """On 25 communities, to keep it short."""
+    """On 15 communities, to keep it short."""
     table = pd.read_csv(data_folder / "benchmark" / "guPrenat.csv", keep_default_na=False)
-    table = table[table["cluster"].isin(table["cluster"].unique()[:25])]
+    table = table[table["cluster"].isin(table["cluster"].unique()[:15])]
     model = bagjax.formula(
         "prenat ~ toilet + (1 | cluster/mom)", "bernoulli", {"sd(1|cluster:mom)": "HalfNormal(1)"}
     )

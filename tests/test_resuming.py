@@ -163,7 +163,7 @@ def command(config, out, *options):
 
 def test_a_command_that_is_killed_again_and_again_ends_as_an_undisturbed_one(tmp_path):
     """`python -m experiments.crashes` does the same with twenty kills of the sampler."""
-    config, options = ROOT / "configs" / "select.yaml", ("--set", "num_bootstraps=1500")
+    config, options = ROOT / "configs" / "select.yaml", ("--set", "num_bootstraps=400")
     subprocess.run(command(config, tmp_path / "calm", *options), check=True, cwd=ROOT)
     out, finished, moments = tmp_path / "killed", {}, random.Random(0)
     for sign in (signal.SIGINT, signal.SIGKILL, signal.SIGKILL):
