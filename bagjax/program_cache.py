@@ -15,6 +15,9 @@ from importlib import metadata
 from pathlib import Path
 from typing import Any
 
+import jax
+import jax.numpy as jnp
+import numpy as np
 from jax.experimental import serialize_executable
 
 _MOST_BYTES = 2**30
@@ -32,6 +35,8 @@ class ProgramCache:
             if hashlib.sha256(content[32:]).digest() != content[:32]:
                 return None
             path.touch()
+            if b"lapack" in content:  # JAX finds those routines only when it first lowers one.
+                jax.jit(jnp.linalg.eigh).lower(np.eye(2, dtype=np.float32))
             code, inputs, outputs = pickle.loads(content[32:])
             return serialize_executable.deserialize_and_load(
                 code, inputs, outputs, device.client, [device]

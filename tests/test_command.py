@@ -160,14 +160,17 @@ def test_a_sweep_writes_one_table_and_compiles_once(config, compilations):
     assert compilations.count("jit__advance") <= 2  # One for each size.
 
 
-def test_a_second_process_compiles_nothing(config, tmp_path):
+@pytest.mark.parametrize("name", ["quickstart.yaml", "trees.yaml"])
+def test_a_second_process_compiles_nothing(name, tmp_path):
+    config = CONFIGS / name
     code = (
         "import sys, jax._src.compiler as c, bagjax.cli\n"
         "if sys.argv.pop() == 'second': c.compile_or_get_cached = None\n"
         "bagjax.cli.app()"
     )
     for turn in ("first", "second"):
-        command = [sys.executable, "-c", code, "run", config, "--out", tmp_path / turn, turn]
+        command = [sys.executable, "-c", code, "run", config, "--out", tmp_path / turn]
+        command += ["--set", "num_bootstraps=4", turn]
         subprocess.run(
             command,
             check=True,

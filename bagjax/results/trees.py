@@ -217,8 +217,9 @@ class BaggedTrees(_Trees, Resampled):
     def __repr__(self) -> str:
         table = self._both[["probability", "mcse", "standard_probability"]]
         gaps = (table["probability"] - table["standard_probability"]).abs().nlargest(_CLADES_SHOWN)
+        gaps = gaps[gaps >= min(0.005, gaps.max())]
         shown = table.loc[gaps.index].set_axis(
-            [listing(self.taxa.of(c), 3).replace("'", "") for c in gaps.index]
+            [listing(self.taxa.of(c), 4).replace("'", "") for c in gaps.index]
         )
         lines = [
             f"Bagged trees: {self._sizes}. The clades that bagging changes most:",
