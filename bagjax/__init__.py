@@ -17,8 +17,8 @@ if TYPE_CHECKING:
     from bagjax.results.loading import load as load
     from bagjax.results.overlap import overlap as overlap
     from bagjax.results.selection import BaggedSelection as BaggedSelection
-    from bagjax.results.selection import StandardSelection as StandardSelection
     from bagjax.results.standard import StandardFit as StandardFit
+    from bagjax.results.subsets import StandardSelection as StandardSelection
     from bagjax.results.trees import BaggedTrees as BaggedTrees
     from bagjax.results.trees import StandardTrees as StandardTrees
     from bagjax.verbs.average import average as average
@@ -42,7 +42,7 @@ _HOMES = {
     "NormalInverseGamma": "posteriors.subsets.priors",
     "StandardAverage": "results.averaged",
     "StandardFit": "results.standard",
-    "StandardSelection": "results.selection",
+    "StandardSelection": "results.subsets",
     "StandardTrees": "results.trees",
     "average": "verbs.average",
     "bag": "verbs.bag",

@@ -1,15 +1,13 @@
 """The results of `bagjax.average`."""
 
-import os
 from dataclasses import dataclass, replace
 from functools import cached_property
-from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar
 
 import numpy as np
 import pandas as pd
 
-from bagjax import reduce, store
+from bagjax import reduce
 from bagjax.checks import listing, names_among, probability
 from bagjax.posteriors.candidates import about, bind_models, entries_for
 from bagjax.posteriors.job import Job
@@ -276,11 +274,9 @@ class BaggedAverage(_Average, Resampled):
         health.announce(self.standard.problems, self.problems)
         return probabilities(self._summary(0.9), "weight", self.replicate_weights, "Model weights")
 
-    def save(self, path: str | os.PathLike[str]) -> Path:
-        """Write one file that `bagjax.load` opens. An old file is replaced only by a whole one."""
+    def to_stored(self) -> dict[str, Any]:
         members = {name: each.to_stored() for name, each in self.members.items()}
-        content = {"members": members, "prior": self.prior.to_numpy(), "notes": self.notes}
-        return store.write(path, self.KIND, content)
+        return {"members": members, "prior": self.prior.to_numpy(), "notes": self.notes}
 
     @classmethod
     def from_stored(cls, content: dict[str, Any]) -> "BaggedAverage":

@@ -1,17 +1,14 @@
 """The result of `bagjax.bag`."""
 
 import math
-import os
 import warnings
 from collections.abc import Callable
 from dataclasses import asdict, dataclass, field, replace
-from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar
 
 import numpy as np
 import pandas as pd
 
-from bagjax import store
 from bagjax.checks import ConvergenceWarning, probability, whole_number
 from bagjax.execute import Solutions
 from bagjax.posteriors.job import Job
@@ -86,11 +83,6 @@ class BaggedFit(Posterior, Resampled):
     def settings(self) -> dict[str, Any]:
         """The sampler's keywords, and the versions that ran."""
         return self.recipe.settings | {"versions": self.recipe.versions}
-
-    @property
-    def failed(self) -> np.ndarray:
-        """The replicates that failed their checks even when rerun. They are still in the bag."""
-        return health.failed(self.diagnostics)
 
     @property
     def problems(self) -> str | None:
@@ -222,10 +214,6 @@ class BaggedFit(Posterior, Resampled):
         health.announce(self.problems)
         return bagged_tree(self.draws, self.standard.draws, self.diagnostics)
 
-    def save(self, path: str | os.PathLike[str]) -> Path:
-        """Write one file that `bagjax.load` opens. An old file is replaced only by a whole one."""
-        return store.write(path, self.KIND, self.to_stored())
-
     def to_stored(self) -> dict[str, Any]:
         return {
             "draws": self.draws,
@@ -261,9 +249,15 @@ class BaggedFit(Posterior, Resampled):
         return replace(self, standard=replace(self.standard, job=job), job=job)
 
     @property
+    def judged_sites(self) -> list[str]:
+        """Those that a verdict on the model rests on. A group's own effect is not among them."""
+        sites = self.draws if self.shown is None else filter(self.draws.__contains__, self.shown)
+        return [name for name in sites if name not in self.recipe.group_effects]
+
+    @property
     def verdict(self) -> str | None:
         """What the mismatch indices mean, in a sentence; None if they cannot be judged."""
-        judged = {k: v for k, v in self._chosen(None).items() if k not in self.recipe.group_effects}
+        judged = {name: self.draws[name] for name in self.judged_sites}
         # Chains that went wrong would be read as a model that is wrong.
         if self.standard.problems or self.label_switching() or not (judged and self._one_size):
             return None

@@ -1,17 +1,25 @@
-"""What every bagged result says of its bootstrap data sets."""
+"""What every bagged result can do: tell of its replicates, and be saved."""
 
+import os
 from functools import cached_property
+from pathlib import Path
+from typing import Any, ClassVar
 
 import numpy as np
 import pandas as pd
 
+from bagjax import store
 from bagjax.resample import Resampler
+from bagjax.results import health
 
 _ROWS_SHOWN = 15
 
 
 class Resampled:
+    KIND: ClassVar[str]
+
     resampler: Resampler
+    diagnostics: pd.DataFrame
 
     @cached_property
     def counts(self) -> np.ndarray:
@@ -25,6 +33,18 @@ class Resampled:
     @property
     def bootstrap_size(self) -> int:
         return self.resampler.size
+
+    @property
+    def failed(self) -> np.ndarray:
+        """The replicates that failed their checks. They are still in the bag."""
+        return health.failed(self.diagnostics)
+
+    def save(self, path: str | os.PathLike[str]) -> Path:
+        """Write one file that `bagjax.load` opens. An old file is replaced only by a whole one."""
+        return store.write(path, self.KIND, self.to_stored())
+
+    def to_stored(self) -> dict[str, Any]:
+        raise NotImplementedError
 
     @property
     def _one_size(self) -> bool:

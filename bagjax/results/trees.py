@@ -1,16 +1,13 @@
 """The results of `bagjax.bag_trees`."""
 
-import os
 from dataclasses import asdict, dataclass
 from functools import cached_property
-from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar
 
 import numpy as np
 import pandas as pd
 from scipy import sparse
 
-from bagjax import store
 from bagjax.checks import listing, probability
 from bagjax.execute import Solutions
 from bagjax.posteriors.trees import topology
@@ -150,11 +147,6 @@ class BaggedTrees(_Trees, Resampled):
     resampler: Resampler
     notes: tuple[str, ...]  #: What was resampled, and under which model.
 
-    @property
-    def failed(self) -> np.ndarray:
-        """The replicates whose MCMC did not converge. They are still in the bag."""
-        return health.failed(self.diagnostics)
-
     def summary(self) -> pd.DataFrame:
         """A row for each clade: its probability and Monte Carlo error, beside the standard ones."""
         health.announce(self.standard.problems, self.problems)
@@ -174,16 +166,14 @@ class BaggedTrees(_Trees, Resampled):
 
         return cladogram(self.consensus())
 
-    def save(self, path: str | os.PathLike[str]) -> Path:
-        """Write one file that `bagjax.load` opens. An old file is replaced only by a whole one."""
-        content = {
+    def to_stored(self) -> dict[str, Any]:
+        return {
             "taxa": asdict(self.taxa),
             "replicates": _trimmed(self.solved),
             "standard": _trimmed(self.standard.solved),
             "resampler": asdict(self.resampler),
             "notes": self.notes,
         }
-        return store.write(path, self.KIND, content)
 
     @classmethod
     def from_stored(cls, content: dict[str, Any]) -> "BaggedTrees":

@@ -175,12 +175,7 @@ def _best_size(
             recipes[name],
             runner.within(str(list(candidates).index(name))),
         )
-        shared = [
-            site
-            for site in pilot.shown or pilot.draws
-            if site in pilot.draws and site not in recipes[name].group_effects
-        ]
-        return pilot.criticism(shared or None).overall if pilot.draws else 0.0
+        return pilot.criticism(pilot.judged_sites or None).overall if pilot.draws else 0.0
 
     dimensions = sum(each.job.dimension for each in candidates.values())
     return mismatch.size_for_selection(index_of_largest, dimensions, whole.num_units)

@@ -126,12 +126,7 @@ def _at_best_size(job: Job, resampler: Resampler, recipe: Recipe, runner: Runner
     # The first run has a fixed length, so that M, and with it each replicate, is free of B.
     first = replace(resampler, num_bootstraps=DEFAULT_NUM_BOOTSTRAPS)
     pilot = BaggedFit.run(job, first, recipe, runner)
-    shared = [
-        name
-        for name in recipe.shown or pilot.draws
-        if name in pilot.draws and name not in recipe.group_effects
-    ]
-    size = pilot.best_bootstrap_size(shared or None)
+    size = pilot.best_bootstrap_size(pilot.judged_sites or None)
     fit = BaggedFit.run(job, replace(resampler, size=size), recipe, runner)
     note = f"The bootstrap size was chosen from {first.num_bootstraps} replicates at M = N"
     if len(pilot.failed):
