@@ -7,6 +7,7 @@ if TYPE_CHECKING:
     from bagjax.checkpoint import CheckpointWarning as CheckpointWarning
     from bagjax.checks import ConvergenceWarning as ConvergenceWarning
     from bagjax.formulas.formula import formula as formula
+    from bagjax.posteriors.closed_form import closed_form as closed_form
     from bagjax.posteriors.subsets.priors import GPrior as GPrior
     from bagjax.posteriors.subsets.priors import HyperG as HyperG
     from bagjax.posteriors.subsets.priors import NormalInverseGamma as NormalInverseGamma
@@ -16,6 +17,8 @@ if TYPE_CHECKING:
     from bagjax.results.bagged import BaggedFit as BaggedFit
     from bagjax.results.loading import load as load
     from bagjax.results.overlap import overlap as overlap
+    from bagjax.results.previews import Preview as Preview
+    from bagjax.results.previews import WeightsPreview as WeightsPreview
     from bagjax.results.selection import BaggedSelection as BaggedSelection
     from bagjax.results.standard import StandardFit as StandardFit
     from bagjax.results.subsets import StandardSelection as StandardSelection
@@ -23,6 +26,7 @@ if TYPE_CHECKING:
     from bagjax.results.trees import StandardTrees as StandardTrees
     from bagjax.verbs.average import average as average
     from bagjax.verbs.bag import bag as bag
+    from bagjax.verbs.preview import preview as preview
     from bagjax.verbs.select import select as select
     from bagjax.verbs.trees import bag_trees as bag_trees
 
@@ -40,16 +44,20 @@ _HOMES = {
     "GPrior": "posteriors.subsets.priors",
     "HyperG": "posteriors.subsets.priors",
     "NormalInverseGamma": "posteriors.subsets.priors",
+    "Preview": "results.previews",
     "StandardAverage": "results.averaged",
     "StandardFit": "results.standard",
     "StandardSelection": "results.subsets",
     "StandardTrees": "results.trees",
+    "WeightsPreview": "results.previews",
     "average": "verbs.average",
     "bag": "verbs.bag",
     "bag_trees": "verbs.trees",
+    "closed_form": "posteriors.closed_form",
     "formula": "formulas.formula",
     "load": "results.loading",
     "overlap": "results.overlap",
+    "preview": "verbs.preview",
     "select": "verbs.select",
 }
 __all__ = list(_HOMES)

@@ -2,15 +2,18 @@
 
 import math
 import queue
+import sys
 import threading
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor, as_completed
 from dataclasses import dataclass
+from functools import lru_cache
+from itertools import groupby
 from typing import Any, Protocol
 
 import jax
 import numpy as np
-from threadpoolctl import threadpool_limits
+from threadpoolctl import ThreadpoolController
 from tqdm.auto import tqdm
 
 from bagjax import runtime
@@ -51,12 +54,48 @@ class WeightedPosterior(Protocol):
 class Solver:
     """A weighted posterior given as its two functions."""
 
-    capacity: Callable[[Any], int]
-    solve: Callable[[Chunk], Solutions]
+    _capacity: Callable[[Any], int]
+    _solve: Callable[[Chunk], Solutions]
+
+    def capacity(self, device: Any) -> int:
+        return self._capacity(device)
+
+    def solve(self, chunk: Chunk) -> Solutions:
+        return self._solve(chunk)
+
+
+class Collected:
+    """The solutions of a range of replicates, put together from batches that may overlap it."""
+
+    def __init__(self, indices: range) -> None:
+        self.indices, self.done = indices, np.zeros(len(indices), bool)
+        self.solutions: Solutions = {}
+
+    def add(self, batch: range, solutions: Solutions) -> None:
+        start, stop = max(batch.start, self.indices.start), min(batch.stop, self.indices.stop)
+        if start >= stop:
+            return
+        place = slice(start - self.indices.start, stop - self.indices.start)
+        self.done[place] = True
+        if batch == self.indices:
+            self.solutions = solutions
+            return
+        if not self.solutions:
+            self.solutions = jax.tree.map(
+                lambda a: np.empty((len(self.done), *a.shape[1:]), a.dtype), solutions
+            )
+        own = slice(start - batch.start, stop - batch.start)
+        jax.tree.map(lambda whole, a: whole.__setitem__(place, a[own]), self.solutions, solutions)
+
+    def missing(self) -> list[range]:
+        runs = (
+            list(run) for done, run in groupby(range(len(self.done)), self.done.item) if not done
+        )
+        return [self.indices[run[0] : run[-1] + 1] for run in runs]
 
 
 def run(
-    posterior: WeightedPosterior | Solver,
+    posterior: WeightedPosterior,
     counts: Callable[[int], np.ndarray],
     indices: Sequence[int],
     progress: str | None = None,
@@ -68,8 +107,7 @@ def run(
     for device in workers:
         idle.put(device)
     cancelled = threading.Event()
-    solutions: Solutions = {}
-    storing = threading.Lock()
+    found, storing = Collected(range(len(indices))), threading.Lock()
 
     def work(part: slice) -> int:
         device = idle.get()
@@ -77,19 +115,14 @@ def run(
             solved = posterior.solve(Chunk(indices[part], counts, device, cancelled))
         finally:
             idle.put(device)
-        if len(parts) == 1:
-            solutions.update(solved)
-            return len(indices)
         with storing:
-            if not solutions:
-                solutions.update(jax.tree.map(lambda a: _room_for(len(indices), a), solved))
-        jax.tree.map(lambda whole, piece: whole.__setitem__(part, piece), solutions, solved)
+            found.add(range(part.start, part.stop), solved)
         return part.stop - part.start
 
     parts = _parts(len(indices), posterior.capacity(workers[0]), workers)
     with (
         # The workers fill the cores already, and BLAS's own threads would spin against them.
-        threadpool_limits(1, user_api="blas"),
+        _thread_pools(len(sys.modules)).limit(limits=1, user_api="blas"),
         tqdm(total=len(indices), desc=progress, unit="fit", disable=progress is None) as bar,
         ThreadPoolExecutor(len(workers), "bagjax") as pool,
     ):
@@ -100,7 +133,7 @@ def run(
             cancelled.set()
             pool.shutdown(cancel_futures=True)
             raise
-    return solutions
+    return found.solutions
 
 
 def across_cores(function: Callable[..., Any], *arguments: Any, values: int) -> Any:
@@ -145,5 +178,7 @@ def _parts(total: int, capacity: int, workers: Sequence[Any]) -> list[slice]:
     return parts
 
 
-def _room_for(total: int, example: np.ndarray) -> np.ndarray:
-    return np.empty((total, *example.shape[1:]), example.dtype)
+@lru_cache(maxsize=1)
+def _thread_pools(num_modules: int) -> ThreadpoolController:
+    """Finding them takes as long as a small job, and there can be more only after an import."""
+    return ThreadpoolController()

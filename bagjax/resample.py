@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from bagjax.calibration import FEWEST_REPLICATES
 from bagjax.checks import one_of, whole_number
 
 DEFAULT_NUM_BOOTSTRAPS = 100
@@ -50,6 +51,10 @@ class Resampler:
         if self.given is not None:
             return self.given[index]
         stream = random_stream(self.seed, "counts", index)
+        if self.strata is None and self.block_length == 1 and self.size <= _DRAWS_AT_ONCE:
+            return np.bincount(
+                _places(stream, self.size, self.num_units), minlength=self.num_units
+            ).astype(np.int32)
         order, first, length = self._layout
         draws = np.array([self.size])
         if order is not None:
@@ -63,11 +68,7 @@ class Resampler:
         for start in range(0, ends[-1], at_once):
             block = np.arange(start, min(start + at_once, ends[-1]))
             stratum = np.searchsorted(ends, block, "right") if len(ends) > 1 else np.zeros(1, int)
-            # Saved results hold only the recipe. NumPy promises that raw bits never change, and
-            # makes no such promise for Generator.integers. The modulo's bias is N / 2^64.
-            place = (stream.random_raw(len(block)) % length[stratum].astype(np.uint64)).view(
-                np.int64
-            )
+            place = _places(stream, len(block), length[stratum])
             drawn = first[stratum] + place
             if self.block_length > 1:
                 # Blocks wrap around, so that the ends are drawn as often as the middle. Each
@@ -83,6 +84,44 @@ class Resampler:
         """Every replicate's counts, shaped (replicate, unit)."""
         rows = (self.counts(index) for index in range(self.num_bootstraps))
         return np.fromiter(rows, np.dtype((np.int32, (self.num_units,))), self.num_bootstraps)
+
+    @property
+    def can_be_controlled(self) -> bool:
+        """Whether control variates apply. How a user's own counts came about is not known."""
+        return self.given is None and self.num_bootstraps >= FEWEST_REPLICATES
+
+    def sums(self, values: np.ndarray) -> np.ndarray:
+        """Each replicate's counts times values shaped (unit, column), without the whole table."""
+        step = max(_DRAWS_AT_ONCE // self.num_units, 1)
+        indices = range(self.num_bootstraps)
+        return np.concatenate(
+            [
+                np.array([*map(self.counts, indices[i : i + step])], float) @ values
+                for i in indices[::step]
+            ]
+        )
+
+    def spread(self, values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The values less their stratum's mean, so that their `sums` have mean 0 over all possible
+        counts; and the exact covariance of those sums."""
+        order, first, length = self._layout
+        means = np.add.reduceat(values if order is None else values[order], first) / length[:, None]
+        centred = values - means[0 if self.strata is None else self.strata]
+        if self.block_length == 1:
+            return centred, centred.T @ centred * self.size / self.num_units
+        covariance = np.zeros(2 * values.shape[1:])
+        for own in np.split(centred if order is None else centred[order], first[1:]):
+            running = np.cumsum(
+                np.concatenate([0 * own[:1], own, own[: self.block_length]]), axis=0
+            )
+            # The stratum's share of M is one of two numbers, in whole blocks and a last short one.
+            fewest, chance = divmod(len(own) * self.size, self.num_units)
+            for draws, weight in ((fewest, self.num_units - chance), (fewest + 1, chance)):
+                whole, rest = divmod(draws, self.block_length)
+                for span, times in ((self.block_length, whole), (rest, 1)):
+                    blocks = running[span : span + len(own)] - running[: len(own)]
+                    covariance += blocks.T @ blocks * (times * weight / self.num_units / len(own))
+        return centred, covariance
 
     def totals(self, amounts: np.ndarray, repeats: bool = True) -> np.ndarray:
         """For many replicates, the sum of an amount for each unit, over the units that they draw.
@@ -266,6 +305,14 @@ class Resampling:
             strata=units.strata,
             block_length=int(self.block_length or 1),
         )
+
+
+def _places(stream: np.random.PCG64, count: int, lengths: Any) -> np.ndarray:
+    """Saved results hold only the recipe. NumPy promises that raw bits never change, and makes no
+    such promise for Generator.integers. The remainder's bias is N / 2^64."""
+    bits, lengths = stream.random_raw(count), np.asarray(lengths, np.uint64)
+    bits -= bits // lengths * lengths  # NumPy vectorises division, but not the remainder.
+    return bits.view(np.int64)
 
 
 def _codes(keyword: str, labels: Any, num_rows: int) -> tuple[np.ndarray, pd.Index]:

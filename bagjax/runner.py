@@ -8,16 +8,14 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
-from itertools import groupby
 from typing import Any
 
 import jax
-import numpy as np
 from tqdm.auto import tqdm
 
 from bagjax import runtime
 from bagjax.checkpoint import Checkpoint, as_checkpoint
-from bagjax.execute import Solutions
+from bagjax.execute import Collected, Solutions
 from bagjax.remote import Remote
 
 #: A CPU's batches aim to take so long, which is about what a crash then costs.
@@ -71,7 +69,7 @@ class Runner:
         self, size: int, indices: range, function: Callable[..., Solutions], *shared: Any
     ) -> Solutions:
         """`function(*shared, some_indices, label)` over the replicates of one bootstrap size."""
-        part, found = f"{self.prefix}size{size}", _Collected(indices)
+        part, found = f"{self.prefix}size{size}", Collected(indices)
         for start, stop, solutions in self.checkpoint.batches(part) if self.checkpoint else ():
             found.add(range(start, stop), solutions)
         whole = not (self.checkpoint or self.remote)
@@ -161,33 +159,3 @@ class _Pace:
                 ) from error
             self.waiting.insert(0, batch)
             self.most = len(batch) // 2
-
-
-class _Collected:
-    """The solutions of a range of replicates, put together from batches that may overlap it."""
-
-    def __init__(self, indices: range) -> None:
-        self.indices, self.done = indices, np.zeros(len(indices), bool)
-        self.solutions: Solutions = {}
-
-    def add(self, batch: range, solutions: Solutions) -> None:
-        start, stop = max(batch.start, self.indices.start), min(batch.stop, self.indices.stop)
-        if start >= stop:
-            return
-        place = slice(start - self.indices.start, stop - self.indices.start)
-        self.done[place] = True
-        if batch == self.indices:
-            self.solutions = solutions
-            return
-        if not self.solutions:
-            self.solutions = jax.tree.map(
-                lambda a: np.empty((len(self.done), *a.shape[1:]), a.dtype), solutions
-            )
-        own = slice(start - batch.start, stop - batch.start)
-        jax.tree.map(lambda whole, a: whole.__setitem__(place, a[own]), self.solutions, solutions)
-
-    def missing(self) -> list[range]:
-        runs = (
-            list(run) for done, run in groupby(range(len(self.done)), self.done.item) if not done
-        )
-        return [self.indices[run[0] : run[-1] + 1] for run in runs]

@@ -9,7 +9,7 @@ from collections import OrderedDict
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import wraps
+from functools import cache, wraps
 from importlib import metadata
 from pathlib import Path
 from typing import Any
@@ -81,9 +81,12 @@ def host_cpu() -> Any:
     return devices()[0] if platforms and "cpu" not in platforms else jax.devices("cpu")[0]
 
 
+_version = cache(metadata.version)
+
+
 def versions() -> dict[str, str]:
     """What a result was computed with."""
-    found = {name: metadata.version(name) for name in ("jax", "numpyro", "numpy")}
+    found = {name: _version(name) for name in ("jax", "numpyro", "numpy")}
     return {"bagjax": __version__} | found | {"device": devices()[0].device_kind}
 
 
@@ -126,20 +129,23 @@ def call(
     small_steps: bool = False,
 ) -> Any:
     """Run a function in float64, from NumPy to NumPy. `key` must tell it from all others."""
-
-    one_kernel = small_steps and device.platform == "cpu"
-
-    def lower() -> Any:
-        if one_kernel:
-            return lower_as_one_kernel(function, *arguments)
-        return jax.jit(function).lower(*arguments)
-
     with precision():
-        found = compiled((key, signature(arguments)), lower, device)(*arguments)
-    return jax.device_get(found[1] if one_kernel else found)
+        found = run((key, signature(arguments)), function, device, arguments, small_steps)
+    return jax.device_get(found)
 
 
-def lower_as_one_kernel(function: Callable[..., Any], *arguments: Any) -> Any:
+def run(
+    key: Hashable, function: Callable[..., Any], device: Any, arguments: Any, small_steps: bool
+) -> Any:
+    """Call the function's program, which is compiled the first time that `key` is seen."""
+    if small_steps and device.platform == "cpu":
+        return compiled(key, lambda: _lower_as_one_kernel(function, *arguments), device)(
+            *arguments
+        )[1]
+    return compiled(key, lambda: jax.jit(function).lower(*arguments), device)(*arguments)
+
+
+def _lower_as_one_kernel(function: Callable[..., Any], *arguments: Any) -> Any:
     """Lower a CPU program of many small steps so that they are not dispatched one by one.
 
     That makes a small model's sampler up to six times faster. JAX 0.12 does it unasked, and in

@@ -15,7 +15,7 @@ from typing import Any
 
 import numpy as np
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 #: The result's name inside a folder that the command writes.
 RESULT_FILE = "result.bagjax"
 _MANIFEST = "manifest.json"

@@ -35,14 +35,14 @@ def work(monkeypatch):
     class Work(list):
         fail = staticmethod(lambda indices: None)
 
-    done, original = Work(), Job._fit_replicates
+    done, original = Work(), Job.fit_replicates
 
     def watched(job, resampler, standard, indices, progress):
         done.fail(indices)
         done.extend(indices)
         return original(job, resampler, standard, indices, progress)
 
-    monkeypatch.setattr(Job, "_fit_replicates", watched)
+    monkeypatch.setattr(Job, "fit_replicates", watched)
     return done
 
 

@@ -3,21 +3,23 @@
 from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
-from bagjax.checks import listing, suggest
+from bagjax.checks import listing, names_among, suggest
+from bagjax.posteriors.closed_form import ClosedSurvey
 from bagjax.posteriors.evidence.laplace import MOST_DIMENSIONS
-from bagjax.posteriors.job import Job
 from bagjax.posteriors.model.analysis import Survey
 from bagjax.posteriors.model.inputs import named_arguments
 from bagjax.posteriors.model.observations import Observations, without_impossible_rows
 from bagjax.posteriors.model.priors import check_prior, refuse_interchangeable_components
-from bagjax.posteriors.model.rows import Choice
 from bagjax.posteriors.model.sites import Unsupported
 from bagjax.posteriors.model.templates import Template
+from bagjax.posteriors.plan import AnyJob, AnySurvey, Plan
+from bagjax.resample import Resampling
 
 #: A model, and the data that it takes.
 Bound = tuple[Any, Any]
@@ -25,13 +27,17 @@ Bound = tuple[Any, Any]
 
 @dataclass(frozen=True, eq=False)
 class Candidate:
-    job: Job
+    job: AnyJob
     observations: Observations
     impossible: np.ndarray  #: For each row, whether it has zero density whatever the parameters.
     notes: list[str]
 
     @classmethod
-    def of(cls, survey: Survey, job_for: Callable[[Survey], Job]) -> "Candidate":
+    def of(cls, survey: AnySurvey, job_for: Callable[[AnySurvey], Any]) -> "Candidate":
+        if isinstance(survey, ClosedSurvey):
+            unseen = Observations(rows := np.ones(survey.num_rows, bool), [], ["log_evidence"])
+            note = "A closed form's evidence is taken to be that of all models' observations."
+            return cls(job_for(survey), unseen, ~rows, [note])
         mended, impossible = without_impossible_rows(survey)
         job = job_for(mended)
         if not job.samples and job.dimension > MOST_DIMENSIONS:
@@ -111,29 +117,75 @@ def entries_for(model: Any, data: Any) -> Mapping[str, Any]:
     return {name: data[name] for name in data if wanted is None or name in wanted}
 
 
-def survey_models(
-    bound: dict[str, Bound], choice: Choice, labels: Collection[str]
-) -> dict[str, Survey]:
+def candidates_of(
+    bound: dict[str, Bound], data: Any, plan: Plan, resampling: Resampling, deterministic: Any
+) -> tuple[dict[str, Candidate], Resampling]:
+    """The models, once they are known to be comparable; and the resampling with its labels."""
+    surveys = _surveys(bound, plan)
+    resampling = resampling.with_labels_from(data).on_rows(next(iter(surveys.values())).source_rows)
+    if deterministic is not None:
+        sampled = (each for each in surveys.values() if isinstance(each, Survey))
+        known = {name: None for each in sampled for name in each.sites.reported}
+        deterministic = names_among("deterministic", deterministic, known)
+    job_for = partial(plan.job, units_for=resampling.units, among=deterministic)
+    candidates = {}
+    for name, survey in surveys.items():
+        with about(name):
+            candidates[name] = Candidate.of(survey, job_for)
+    _refuse_unless_comparable(candidates)
+    _refuse_unless_possible(candidates)
+    return candidates, resampling
+
+
+def _surveys(bound: dict[str, Bound], plan: Plan) -> dict[str, AnySurvey]:
     surveys = {}
     for name, (model, data) in bound.items():
         with about(name):
-            surveys[name] = Survey.of(model, data, choice, labels)
+            surveys[name] = plan.survey(model, data)
     first, *others = surveys
     for name in others:
-        if surveys[name].rows.count != surveys[first].rows.count:
+        if surveys[name].num_rows != surveys[first].num_rows:
             raise Unsupported(
                 f"Models {first!r} and {name!r} cannot be compared: they observe different rows "
-                f"({surveys[first].rows.count} and {surveys[name].rows.count}). Give them the same."
+                f"({surveys[first].num_rows} and {surveys[name].num_rows}). Give them the same."
             )
     return surveys
 
 
-def refuse_unless_comparable(candidates: dict[str, Candidate]) -> None:
+def _refuse_unless_comparable(candidates: dict[str, Candidate]) -> None:
     # A model whose observations can all be seen is the one to hold the others to.
     first = min(candidates, key=lambda name: len(candidates[name].observations.unseen))
     for name, each in candidates.items():
         if reason := candidates[first].observations.difference_from(each.observations):
             raise Unsupported(f"Models {first!r} and {name!r} cannot be compared: {reason}")
+
+
+def prior_probabilities(prior: Any, names: list[str]) -> np.ndarray:
+    if prior is None:
+        prior = np.ones(len(names))
+    if isinstance(prior, Mapping | pd.Series):
+        names_among("prior", list(prior.keys()), names)
+        if missing := [name for name in names if name not in prior]:
+            raise ValueError(f"prior has no probability for model {listing(missing)}. Add it.")
+        prior = [prior[name] for name in names]
+    values = np.asarray(prior)
+    numbers = values.shape == (len(names),) and values.dtype.kind in "iuf"
+    if not (numbers and np.isfinite(values).all() and (values > 0).all()):
+        raise ValueError(
+            f"prior must hold a positive number for each of the {len(names)} models, not "
+            f"{prior!r}. Leave out a model that is to have none."
+        )
+    return values / values.sum()
+
+
+def _refuse_unless_possible(candidates: dict[str, Candidate]) -> None:
+    if all(each.impossible.any() for each in candidates.values()):
+        rows = {name: int(np.argmax(each.impossible)) for name, each in candidates.items()}
+        raise ValueError(
+            "Every model gives some row zero density: "
+            + ", ".join(f"{name!r} row {row}" for name, row in rows.items())
+            + ". Correct those rows, or add a model whose support holds them."
+        )
 
 
 @contextmanager

@@ -1,7 +1,7 @@
 """One model on one data set, and everything that can be computed from the pair."""
 
 import math
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
@@ -17,6 +17,7 @@ from bagjax.posteriors.model.binding import Arrays
 from bagjax.posteriors.model.copies import Copies, densities
 from bagjax.posteriors.model.density import Density
 from bagjax.posteriors.model.effects import Family, find_families, own_latents
+from bagjax.posteriors.model.influence import Influence, influence
 from bagjax.posteriors.model.inputs import Inputs
 from bagjax.posteriors.model.new_data import NewData
 from bagjax.posteriors.model.templates import Built
@@ -87,26 +88,49 @@ class Job:
     def compile(self, resampler: Resampler) -> None:
         """Compile the sampler for the standard fit, which `solve` would otherwise wait for."""
         if self.samples:
-            whole = self._densities(resampler)[0]
+            whole = self.densities(resampler)[0]
             programs = Programs(self.settings, resampler.num_bootstraps)
             programs.compile(whole, self.settings.num_chains, np.ones(self.units.count, np.int32))
 
     def check(self, resampler: Resampler) -> None:
         """Refuse now a resampler that `solve` would refuse."""
-        self._densities(resampler)
+        self.densities(resampler)
 
     def solve(self, resampler: Resampler, indices: range, runner: Runner) -> Solutions:
         """Some replicates. The first call fits the standard posterior too."""
-        if not (self._bagged(resampler) or self.settings.evidence):
+        if not (self.bagged(resampler) or self.settings.evidence):
             raise ValueError(
                 f"Every latent site ({listing(self.kept)}) belongs to single units, which differ "
                 "between bootstrap data sets. Bagging needs a parameter that the units share."
             )
+        shared = self, resampler, self.fit_standard(resampler, runner)
+        solved = runner.replicates(resampler.size, indices, Job.fit_replicates, *shared)
+        return solved | {"draws": {name: solved["draws"][name] for name in self.bagged(resampler)}}
+
+    def fit_standard(self, resampler: Resampler, runner: Runner) -> Solutions:
         if not self.standard:
             self.standard = runner.standard(Job._fit_standard, self, resampler)
-        shared = self, resampler, self.standard
-        solved = runner.replicates(resampler.size, indices, Job._fit_replicates, *shared)
-        return solved | {"draws": {name: solved["draws"][name] for name in self._bagged(resampler)}}
+        return self.standard
+
+    @property
+    def unconstrained(self) -> np.ndarray:
+        """The standard posterior's draws, shaped (draw, coordinate)."""
+        return np.concatenate(self.standard["unconstrained"])
+
+    def influence(self, resampler: Resampler, draws: np.ndarray, on: np.ndarray) -> Influence:
+        return influence(self.densities(resampler)[0], self.families, draws, on)
+
+    def facts(self) -> dict[str, Any]:
+        """For the recipe."""
+        sites, observed = self.weighting.rows.sites, self.weighting.binding.sites.observed
+        return {
+            "weighted_sites": list(sites),
+            "group_effects": list(self.group_effects),
+            "may_switch_labels": any(
+                observed[k].is_mixture or observed[k].is_factor for k in sites
+            ),
+            "point": self.weighting.point,
+        }
 
     def identity(self) -> dict[str, Any]:
         """All that its draws depend on, beside the counts."""
@@ -119,11 +143,12 @@ class Job:
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"standard": {}, "_made": {}}
 
-    def _bagged(self, resampler: Resampler) -> tuple[str, ...]:
-        return tuple(name for name in self.kept if name not in self._densities(resampler)[1].moving)
+    def bagged(self, resampler: Resampler) -> tuple[str, ...]:
+        """The kept sites that mean the same in every replicate."""
+        return tuple(name for name in self.kept if name not in self.densities(resampler)[1].moving)
 
     def _fit_standard(self, resampler: Resampler, progress: str | None) -> Solutions:
-        whole, density = self._densities(resampler)
+        whole, density = self.densities(resampler)
         programs = Programs(self.settings, resampler.num_bootstraps)
         arguments = programs, whole, self.kept, resampler.seed, progress
         if not self.samples:
@@ -131,11 +156,15 @@ class Job:
         with programs.compiling_ahead(density, resampler.counts(0), shared=whole is density):
             return fits.fit_standard(*arguments, self._evidence)
 
-    def _fit_replicates(
-        self, resampler: Resampler, standard: Solutions, indices: range, progress: str | None
+    def fit_replicates(
+        self,
+        resampler: Resampler,
+        standard: Solutions,
+        indices: Sequence[int],
+        progress: str | None,
     ) -> Solutions:
-        programs, bagged = Programs(self.settings, len(indices)), self._bagged(resampler)
-        arguments = programs, *self._densities(resampler), standard, bagged, resampler.seed
+        programs, bagged = Programs(self.settings, len(indices)), self.bagged(resampler)
+        arguments = programs, *self.densities(resampler), standard, bagged, resampler.seed
         posterior = (
             fits.replicates(*arguments, self._evidence)
             if self.samples
@@ -147,13 +176,14 @@ class Job:
     def _evidence(self) -> Any:
         return bridge.estimate if self.settings.evidence else None
 
-    def _densities(self, resampler: Resampler) -> tuple[Density, Density]:
+    def densities(self, resampler: Resampler) -> tuple[Density, Density]:
+        """That of the standard posterior, and that of the replicates."""
         if resampler not in self._made:
             self._made[resampler] = densities(self.weighting, self.units, self.families, resampler)
         return self._made[resampler]
 
     def new_data(self, data: Any, rows: int | None = None) -> NewData:
-        if not self._stands_alone:
+        if not self.stands_alone:
             raise ValueError(
                 f"The terms of site {listing(self.weighting.rows.sites)} use statistics that the "
                 "model computes from its data, such as a mean. On new data it would compute other "
@@ -164,11 +194,12 @@ class Job:
         return NewData.of(self.weighting, self.inputs, self.own_latents, data, rows)
 
     @cached_property
-    def _stands_alone(self) -> bool:
+    def stands_alone(self) -> bool:
+        """Whether a unit's terms are free of the other units' data."""
         if not (self.families and self.weighting.terms_stand_alone):
             return self.weighting.terms_stand_alone
         usual = Resampler(self.units.count, 5, self.units.count, seed=0)
-        density = self._densities(usual)[1]
+        density = self.densities(usual)[1]
         return isinstance(density, Copies) and density.units_stand_alone
 
     def signature(self, point: Arrays) -> np.ndarray | None:
@@ -222,13 +253,12 @@ class Job:
 
 def kept_sites(survey: Survey, deterministic: Any) -> tuple[str, ...]:
     sites, rows = survey.sites, survey.rows.count
-    computed = {name: shape for name, shape in sites.reported.items() if name not in sites.latent}
     if deterministic is not None:
-        wanted = set(names_among("deterministic", deterministic, computed))
+        wanted = set(names_among("deterministic", deterministic, sites.computed))
     else:
         wanted = {
             name
-            for name, shape in computed.items()
+            for name, shape in sites.computed.items()
             if rows not in shape or math.prod(shape) <= _MOST_ROW_VALUES
         }
     if isinstance(model := survey.inputs.original, Built):

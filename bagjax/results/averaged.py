@@ -8,6 +8,7 @@ import numpy as np
 import pandas as pd
 
 from bagjax import reduce
+from bagjax.calibration import Calibration
 from bagjax.checks import listing, names_among, probability
 from bagjax.posteriors.candidates import about, bind_models, entries_for
 from bagjax.posteriors.job import Job
@@ -70,7 +71,9 @@ class _Average(Predicting):
         """An account of the chains and evidences that failed their checks; None if all passed."""
         whole = "bagged weights" if self._BAGGED else "standard weights"
         accounts = {
-            name: health.account(self.diagnostics.loc[name], whole) for name in self.members
+            name: health.account(each.diagnostics(self._BAGGED), whole)
+            for name, each in self.members.items()
+            if not each.is_sound(self._BAGGED)
         }
         return "\n".join(f"Model {k!r}: {v}" for k, v in accounts.items() if v) or None
 
@@ -220,9 +223,22 @@ class BaggedAverage(_Average, Resampled):
 
     resampler: Resampler
     notes: tuple[str, ...]  #: What was resampled, and what was taken on trust.
+    #: Approximate weights, shaped (data set, model), for the replicates and then for many more.
+    surrogate: np.ndarray | None
 
     @classmethod
-    def of(cls, members: dict[str, Member], prior: np.ndarray, notes: list[str]) -> "BaggedAverage":
+    def of(
+        cls,
+        members: dict[str, Member],
+        prior: np.ndarray,
+        notes: list[str],
+        surrogate: np.ndarray | None,
+    ) -> "BaggedAverage":
+        for part in ([m.bagged for m in members.values()], [m.chains for m in members.values()]):
+            if np.all([each.is_impossible for each in part], axis=0).any():
+                raise ValueError(
+                    "Every model gives some data set zero evidence. Add one that fits."
+                )
         first: BaggedFit = next(iter(members.values())).fit
         holders: dict[str, list[str]] = {}
         for name, each in members.items():
@@ -233,7 +249,7 @@ class BaggedAverage(_Average, Resampled):
             for note, names in holders.items()
         ]
         labelled = pd.Series(prior, pd.Index(list(members), name="model"), name="prior")
-        return cls(members, labelled, first.resampler, (first.notes[0], *own, *notes))
+        return cls(members, labelled, first.resampler, (first.notes[0], *own, *notes), surrogate)
 
     @cached_property
     def standard(self) -> StandardAverage:
@@ -276,12 +292,14 @@ class BaggedAverage(_Average, Resampled):
 
     def to_stored(self) -> dict[str, Any]:
         members = {name: each.to_stored() for name, each in self.members.items()}
-        return {"members": members, "prior": self.prior.to_numpy(), "notes": self.notes}
+        shared = {"prior": self.prior.to_numpy(), "notes": self.notes, "surrogate": self.surrogate}
+        return {"members": members} | shared
 
     @classmethod
     def from_stored(cls, content: dict[str, Any]) -> "BaggedAverage":
         members = {name: Member.from_stored(each) for name, each in content["members"].items()}
-        return replace(cls.of(members, content["prior"], []), notes=tuple(content["notes"]))
+        result = cls.of(members, content["prior"], [], content.get("surrogate"))
+        return replace(result, notes=tuple(content["notes"]))
 
     def with_model(self, models: Any, data: Any) -> "BaggedAverage":
         """This result, rejoined with the models and data that it was fitted to."""
@@ -299,8 +317,25 @@ class BaggedAverage(_Average, Resampled):
         tail = (1 - probability("level", level)) / 2
         spread = self.replicate_weights.quantile([tail, 1 - tail]).set_axis(["lower", "upper"]).T
         standard = self.standard._summary().drop(columns="prior").add_prefix("standard_")
-        error = self._by_model(self._weights.error, "mcse")
-        return pd.concat([self.weights, error, spread, self.prior, standard], axis=1)
+        found = self.replicate_weights.to_numpy().T
+        error = self._by_model(Calibration.equal(*found.shape).error(found), "mcse")
+        return pd.concat(
+            [self.weights, error, spread, self.prior, standard, self._adjusted(found)], axis=1
+        )
+
+    def _adjusted(self, found: np.ndarray) -> pd.DataFrame:
+        """With each model's approximate weight as the control for its exact one."""
+        mixture, share = Calibration.equal(*found.shape), 0.0
+        if self.surrogate is not None:
+            own, others = np.split(self.surrogate, [self.num_bootstraps])
+            controls = (own - others.mean(0)) / others.std(0).clip(1e-100)
+            mixture, share = Calibration.of(controls.T[..., None], found), 1 / len(others)
+        # The controls' expectations are estimates too.
+        error = np.sqrt(mixture.error(found) ** 2 + share * mixture.explained(found).var(1))
+        weights = mixture.mean(found).clip(0)
+        return pd.DataFrame(
+            {"adjusted": weights / weights.sum(), "adjusted_mcse": error}, self.prior.index
+        )
 
     def _by_replicate(self, columns: Any) -> pd.DataFrame:
         return pd.DataFrame(np.transpose(columns), columns=self.prior.index).rename_axis(
@@ -323,12 +358,4 @@ class BaggedAverage(_Average, Resampled):
 
     def __repr__(self) -> str:
         table = self._summary(0.9)[["weight", "mcse", "standard_weight", "prior"]]
-        troubles = [self.standard.problems, self.problems]
-        lines = [
-            f"Bagged model weights: {self._sizes}.",
-            shown(table),
-            self.verdict,
-            *self.notes,
-            *(troubles if any(troubles) else ["Every replicate passed its checks."]),
-        ]
-        return "\n".join(filter(None, lines))
+        return self._printed("Bagged model weights", ".", shown(table))

@@ -11,10 +11,12 @@ import pandas as pd
 
 from bagjax.checks import ConvergenceWarning, probability, whole_number
 from bagjax.execute import Solutions
-from bagjax.posteriors.job import Job
+from bagjax.posteriors.closed_form import ClosedJob
 from bagjax.posteriors.model.forward import prior_variances
+from bagjax.posteriors.plan import AnyJob
 from bagjax.resample import Resampler
 from bagjax.results import health, switching, tables
+from bagjax.results.controls import Controls
 from bagjax.results.criticism import Criticism, criticise
 from bagjax.results.posterior import Posterior, derived
 from bagjax.results.recipe import Recipe
@@ -41,16 +43,19 @@ class BaggedFit(Posterior, Resampled):
     resampler: Resampler
     recipe: Recipe
     notes: tuple[str, ...]  #: What was resampled and how, and what was left out.
+    controls: Controls | None = None
     _functions: dict[str, Any] = field(default_factory=dict)  #: Given to `derive`.
     _priors: Draws = field(default_factory=dict)  #: Prior variances by site, once computed.
 
     @classmethod
-    def run(cls, job: Job, resampler: Resampler, recipe: Recipe, runner: Runner) -> "BaggedFit":
+    def run(cls, job: AnyJob, resampler: Resampler, recipe: Recipe, runner: Runner) -> "BaggedFit":
         solved = job.solve(resampler, range(resampler.num_bootstraps), runner)
         return cls.of(job, solved, resampler, recipe)
 
     @classmethod
-    def of(cls, job: Job, solved: Solutions, resampler: Resampler, recipe: Recipe) -> "BaggedFit":
+    def of(
+        cls, job: AnyJob, solved: Solutions, resampler: Resampler, recipe: Recipe
+    ) -> "BaggedFit":
         standard = StandardFit(
             {name: job.standard["draws"][name] for name in job.kept},
             health.diagnostics(job.standard, "chain"),
@@ -60,12 +65,13 @@ class BaggedFit(Posterior, Resampled):
         diagnostics = health.diagnostics(solved, "replicate")
         notes = job.notes(resampler, solved["draws"])
         return cls(
-            solved["draws"],
+            {name: solved["draws"][name] for name in job.kept if name in solved["draws"]},
             diagnostics,
             standard,
             resampler,
             recipe,
             notes,
+            Controls.of(job, resampler),
             job=job,
             shown=recipe.shown,
         )
@@ -94,11 +100,16 @@ class BaggedFit(Posterior, Resampled):
         draws = self._chosen(sites)
         return switching.account(draws) if self.recipe.may_switch_labels else None
 
-    def summary(self, sites: Names = None, level: float = 0.9) -> pd.DataFrame:
-        """A row for each quantity: its mean, sd, central interval, and their Monte Carlo errors."""
+    def summary(
+        self, sites: Names = None, level: float = 0.9, *, plain: bool = False
+    ) -> pd.DataFrame:
+        """A row for each quantity: its mean, sd, central interval, and their Monte Carlo errors.
+
+        Control variates make these more accurate than the pooled draws', which `plain` gives.
+        """
         draws = self._chosen(sites)
         health.announce(self.problems, self.label_switching(sites))
-        return self._table(draws, level)
+        return tables.summary(draws, level, None if plain else self._linear(draws))
 
     def compare(self, sites: Names = None, level: float = 0.9) -> pd.DataFrame:
         """The summary, with the standard posterior's beside it in columns "standard_..."."""
@@ -110,7 +121,7 @@ class BaggedFit(Posterior, Resampled):
         """The bagged covariance, and its parts within and between replicates."""
         draws = self._chosen(sites)
         health.announce(self.problems, self.label_switching(sites))
-        return tables.covariance(draws)
+        return tables.covariance(draws, self._linear(draws))
 
     def mismatch(self, sites: Names = None, finite_sample: bool = False) -> pd.Series:
         """Each quantity's mismatch index: near 0 the model fits, near 1 it is overconfident."""
@@ -180,7 +191,7 @@ class BaggedFit(Posterior, Resampled):
     def grown_to(self, target_mcse: float, most: int, runner: Runner) -> "BaggedFit":
         fit = self
         while True:
-            table = fit._table(fit._chosen(None), 0.9)
+            table = fit._moments(fit._chosen(None))
             table = table[table["sd"] > 1e-12 * table["mean"].abs()]
             error = (table[["mcse_mean", "mcse_sd"]].max(axis=1) / table["sd"]).max()
             have = fit.num_bootstraps
@@ -201,11 +212,14 @@ class BaggedFit(Posterior, Resampled):
 
     def plot(self, sites: Names = None, level: float = 0.9) -> "Figure":
         """Standard against bagged densities and intervals, a panel for each quantity."""
-        from bagjax.results.plots import densities
+        from bagjax.results.plots import MOST_PANELS, densities
 
         health.announce(self.standard.problems, self.problems)
         draws = self._chosen(sites)
-        return densities(draws, self.standard.draws, level, len(self.failed))
+        shown = tables.overview(draws, MOST_PANELS)
+        bagged = shown, *tables.summary_and_weights(shown, level, self._linear(shown))
+        beside = tables.matching(self.standard.draws, shown)
+        return densities(*bagged, beside, level, len(tables.labels(draws)), len(self.failed))
 
     def to_datatree(self) -> "xarray.DataTree":
         """The result as ArviZ takes it. Its posterior is the mixture, as one chain."""
@@ -224,6 +238,7 @@ class BaggedFit(Posterior, Resampled):
             "recipe": asdict(self.recipe) | {"shown": self.shown},
             "notes": self.notes,
             "prior_variances": self._priors,
+            "controls": self.controls and asdict(self.controls),
         }
 
     @classmethod
@@ -237,15 +252,16 @@ class BaggedFit(Posterior, Resampled):
             Resampler(**content["resampler"]),
             recipe,
             tuple(content["notes"]),
+            Controls(**content["controls"]) if content.get("controls") else None,
             _priors=content["prior_variances"],
             shown=recipe.shown,
         )
 
     def with_model(self, model: Callable[..., Any], data: Any) -> "BaggedFit":
         """This result, rejoined with the model and data that it was fitted to."""
-        return self.with_job(self.recipe.job(self.recipe.survey(model, data)))
+        return self.with_job(self.recipe.job(self.recipe.plan.survey(model, data)))
 
-    def with_job(self, job: Job) -> "BaggedFit":
+    def with_job(self, job: AnyJob) -> "BaggedFit":
         return replace(self, standard=replace(self.standard, job=job), job=job)
 
     @property
@@ -267,16 +283,11 @@ class BaggedFit(Posterior, Resampled):
         table = self._compare(tables.overview(self._chosen(None), _ROWS_SHOWN), 0.9)
         table = table[["mean", "sd", "lower", "upper", "standard_sd"]].rename_axis(None)
         hidden = len(tables.labels(self._chosen(None))) - len(table)
-        troubles = [self.standard.problems, self.problems, self.label_switching()]
-        lines = [
-            f"Bagged posterior: {self._sizes}, with 90% intervals.",
-            table.to_string(float_format="{:.4g}".format),
-            f"... and {hidden} more in summary()." if hidden else None,
-            self.verdict,
-            *self.notes,
-            *(troubles if any(troubles) else ["Every replicate passed its checks."]),
-        ]
-        return "\n".join(filter(None, lines))
+        text = table.to_string(float_format="{:.4g}".format)
+        text += f"\n... and {hidden} more in summary()." if hidden else ""
+        return self._printed(
+            "Bagged posterior", ", with 90% intervals.", text, self.label_switching()
+        )
 
     def __getstate__(self) -> dict[str, Any]:
         return super().__getstate__() | {"_functions": {}}
@@ -284,10 +295,16 @@ class BaggedFit(Posterior, Resampled):
     def _table(self, draws: Draws, level: float) -> pd.DataFrame:
         return tables.summary(draws, level)
 
+    def _linear(self, draws: Draws) -> np.ndarray | None:
+        return self.controls.linear(self.draws, draws) if self.controls else None
+
+    def _moments(self, draws: Draws) -> pd.DataFrame:
+        return tables.moments(draws, self._linear(draws))
+
     def _compare(self, draws: Draws, level: float) -> pd.DataFrame:
         standard = tables.chain_summary(tables.matching(self.standard.draws, draws), level)
         beside = standard[["mean", "sd", "lower", "upper"]].add_prefix("standard_")
-        return tables.summary(draws, level).join(beside)
+        return tables.summary(draws, level, self._linear(draws)).join(beside)
 
     def _criticism(self, draws: Draws, finite_sample: bool) -> Criticism:
         units = self.resampler.num_units
@@ -302,8 +319,8 @@ class BaggedFit(Posterior, Resampled):
             for name, values in draws.items()
         ]
         return criticise(
-            tables.summary(draws, 0.9),
-            tables.chain_summary(tables.matching(self.standard.draws, draws), 0.9),
+            self._moments(draws),
+            tables.moments(tables.batches(tables.matching(self.standard.draws, draws))),
             self.bootstrap_size / units,
             np.concatenate(judged),
             self._prior_variances(draws) if finite_sample else None,
@@ -312,7 +329,9 @@ class BaggedFit(Posterior, Resampled):
 
     def _prior_variances(self, draws: Draws) -> np.ndarray:
         if not draws.keys() <= self._priors.keys():
-            job = self.job_for("The finite-sample index")
+            job = self.any_job_for("The finite-sample index")
+            if isinstance(job, ClosedJob):  # Its prior cannot be seen, and is taken as flat.
+                return np.full(len(tables.labels(draws)), np.inf)
             names = tuple(name for name in self.draws if name in job.kept)
             self._priors.update(prior_variances(job.weighting, names, self._derivations()))
         return np.concatenate([np.ravel(self._priors[name]) for name in draws])
@@ -332,7 +351,7 @@ class BaggedFit(Posterior, Resampled):
             raise ValueError(
                 "This result has your own counts. Call bag again with more rows of them."
             )
-        job, functions = self.job_for("Adding replicates"), self._derivations()
+        job, functions = self.any_job_for("Adding replicates"), self._derivations()
         self.recipe.check(job)
         have = self.num_bootstraps
         resampler = replace(self.resampler, num_bootstraps=have + count)
@@ -350,4 +369,5 @@ class BaggedFit(Posterior, Resampled):
             },
             diagnostics=pd.concat(diagnostics, ignore_index=True).rename_axis("replicate"),
             resampler=resampler,
+            controls=Controls.of(job, resampler),
         )

@@ -60,7 +60,7 @@ def with_fault(status: pd.Series, fault: str, found: np.ndarray) -> pd.Series:
 
 
 def failed(table: pd.DataFrame) -> np.ndarray:
-    return np.flatnonzero(table["status"] != OK)
+    return np.flatnonzero(table["status"].to_numpy() != OK)
 
 
 def account(table: pd.DataFrame, whole: str) -> str | None:

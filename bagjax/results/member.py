@@ -7,6 +7,7 @@ import numpy as np
 import pandas as pd
 
 from bagjax.posteriors.candidates import Bound, Candidate
+from bagjax.posteriors.model.analysis import Survey
 from bagjax.posteriors.model.observations import without_impossible_rows
 from bagjax.resample import Resampler
 from bagjax.results import health
@@ -24,6 +25,7 @@ class Evidence(NamedTuple):
 
     @classmethod
     def of(cls, solved: dict[str, np.ndarray], possible: Any) -> "Evidence":
+        possible = possible & ~cls(solved["log"], solved["error"]).is_impossible
         # An estimate that is not a number would spoil every model's weight. Its error reports it.
         known = np.isfinite(solved["log"])
         error = np.where(known & ~np.isnan(solved["error"]), solved["error"], np.inf)
@@ -78,6 +80,12 @@ class Member:
     def part(self, bagged: bool) -> tuple[Posterior, Evidence]:
         return (self.fit, self.bagged) if bagged else (self.fit.standard, self.chains)
 
+    def is_sound(self, bagged: bool) -> bool:
+        """Far quicker to say than the diagnostics are to make."""
+        errors = (self.bagged if bagged else self.standard).error
+        failed = health.failed(self.part(bagged)[0].diagnostics)
+        return not (len(failed) or (errors > health.MOST_EVIDENCE_ERROR).any())
+
     def diagnostics(self, bagged: bool) -> pd.DataFrame:
         posterior, evidence = self.part(bagged)
         error = evidence.error if bagged else self.standard.error.repeat(len(evidence.error))
@@ -90,7 +98,9 @@ class Member:
         return table
 
     def with_model(self, bound: Bound) -> "Member":
-        survey = without_impossible_rows(self.fit.recipe.survey(*bound))[0]
+        survey = self.fit.recipe.plan.survey(*bound)
+        if isinstance(survey, Survey):
+            survey = without_impossible_rows(survey)[0]
         return replace(self, fit=self.fit.with_job(self.fit.recipe.job(survey)))
 
     def to_stored(self) -> dict[str, Any]:

@@ -8,7 +8,9 @@ from bagjax.results.tables import Names
 from bagjax.results.trees import BaggedTrees, StandardTrees, tree_overlap
 
 
-def overlap(first: Any, second: Any, sites: Names = None, level: float | None = None) -> Any:
+def overlap(
+    first: Any, second: Any, sites: Names = None, level: float | None = None, *, paired: bool = True
+) -> Any:
     """Whether two results agree.
 
     For two fits, a table of whether their central intervals meet, for each quantity that they
@@ -16,12 +18,13 @@ def overlap(first: Any, second: Any, sites: Names = None, level: float | None = 
     and `level` is 0.9 by default.
 
     For two sets of trees, the probability that their credible regions share, at a `level` of 0.99
-    by default, with an 80% interval from resampling the replicates.
+    by default, with an 80% interval from resampling the replicates. Those that have the same
+    counts are resampled together, unless `paired` is false.
 
     For bagged results, "standard_overlap" says the same of their standard posteriors.
     """
     if all(isinstance(each, BaggedTrees | StandardTrees) for each in (first, second)):
-        return tree_overlap(first, second, 0.99 if level is None else level)
+        return tree_overlap(first, second, 0.99 if level is None else level, paired)
     level = 0.9 if level is None else level
     for fit in (first, second):
         if not isinstance(fit, BaggedFit | StandardFit):

@@ -10,21 +10,30 @@ import pandas as pd
 from matplotlib.figure import Figure
 from scipy.ndimage import gaussian_filter1d
 
-from bagjax.checks import probability
 from bagjax.results import tables
 from bagjax.results.newick import Consensus
 from bagjax.results.tables import Draws
 
-_MOST_PANELS, _MOST_INDICES = 24, 30
+MOST_PANELS, _MOST_INDICES = 24, 30
 _BINS, _MOST_DOTS = 400, 500
 #: Told apart by readers with any common colour blindness.
 _STANDARD, _BAGGED = "#e08214", "#2166ac"
 
 
-def densities(bagged: Draws, standard: Draws, level: float, num_failed: int) -> Figure:
-    tail = (1 - probability("level", level)) / 2
-    shown = tables.overview(bagged, _MOST_PANELS)
-    beside = tables.matching(standard, shown)
+def densities(
+    shown: Draws,
+    summary: pd.DataFrame,
+    weights: np.ndarray,
+    standard: Draws,
+    level: float,
+    total: int,
+    num_failed: int,
+) -> Figure:
+    """`weights` are those of the replicates, for each of the quantities shown out of `total`."""
+    intervals = [
+        table[["lower", "median", "upper"]].to_numpy()
+        for table in (tables.chain_summary(standard, level), summary)
+    ]
     across = min(len(shown), 3 if len(shown) in (5, 6, 9) else 4)
     down = math.ceil(len(shown) / across)
     figure, panels = plt.subplots(
@@ -34,8 +43,9 @@ def densities(bagged: Draws, standard: Draws, level: float, num_failed: int) -> 
         squeeze=False,
         layout="constrained",
     )
-    for panel, name in zip(panels.flat, shown, strict=False):
-        _panel(panel, beside[name], shown[name], tail)
+    for place, (panel, name) in enumerate(zip(panels.flat, shown, strict=False)):
+        masses = np.ones(standard[name].size), weights[place].repeat(shown[name].shape[1])
+        _panel(panel, (standard[name], shown[name]), masses, [each[place] for each in intervals])
         panel.set_title(name, parse_math=False, fontsize=11)
     for panel in panels.flat[len(shown) :]:
         panel.remove()
@@ -44,7 +54,7 @@ def densities(bagged: Draws, standard: Draws, level: float, num_failed: int) -> 
         handles, ["standard", "bagged"], loc="outside lower center", ncols=2, frameon=False
     )
     title = f"Posterior densities, with {level * 100:g}% intervals beneath"
-    if (total := len(tables.labels(bagged))) > len(shown):
+    if total > len(shown):
         title += f"\n{len(shown)} of {total} quantities; choose others with sites="
     if num_failed:
         title += f"\n{num_failed} replicates failed their checks"
@@ -155,32 +165,36 @@ def cladogram(consensus: Consensus) -> Figure:
     return figure
 
 
-def _panel(panel: Any, standard: np.ndarray, bagged: np.ndarray, tail: float) -> None:
-    samples = [values[np.isfinite(values)].astype(float) for values in (standard, bagged)]
+def _panel(panel: Any, draws: Any, masses: Any, intervals: Any) -> None:
+    """Each argument is a pair: the standard posterior's, and the bagged one's."""
+    samples = [values[np.isfinite(values)].astype(float) for values in draws]
+    masses = [each[np.isfinite(values).ravel()] for each, values in zip(masses, draws, strict=True)]
     panel.set_yticks([])
     panel.spines[["left", "right", "top"]].set_visible(False)
     if not all(map(len, samples)):
         return
-    ends = np.array([np.quantile(s, [min(tail, 0.002), max(1 - tail, 0.998)]) for s in samples])
+    ends = np.array([np.quantile(s, [0.002, 0.998]) for s in samples])
     margin = 0.1 * np.ptp(ends) or 0.5
     edges = np.linspace(ends.min() - margin, ends.max() + margin, _BINS + 1)
-    curves = [_smooth_density(values, edges) for values in samples]
+    curves = [_smooth_density(*pair, edges) for pair in zip(samples, masses, strict=True)]
     top = max(curve.max() for curve in curves)
     middles = (edges[1:] + edges[:-1]) / 2
     for row, colour in enumerate((_STANDARD, _BAGGED)):
         panel.fill_between(middles, curves[row], color=colour, alpha=0.2, linewidth=0)
         panel.plot(middles, curves[row], color=colour, linewidth=1.3)
-        lower, median, upper = np.quantile(samples[row], [tail, 0.5, 1 - tail])
+        lower, median, upper = intervals[row]
         height = -top * (0.08 + 0.09 * row)
         panel.plot([lower, upper], [height] * 2, color=colour, linewidth=3, solid_capstyle="butt")
         panel.plot(median, height, "o", color=colour, markersize=5, markerfacecolor="white")
     panel.locator_params(axis="x", nbins=4)
 
 
-def _smooth_density(values: np.ndarray, edges: np.ndarray) -> np.ndarray:
+def _smooth_density(values: np.ndarray, masses: np.ndarray, edges: np.ndarray) -> np.ndarray:
     width = edges[1] - edges[0]
     spread = min(values.std(), np.ptp(np.quantile(values, [0.25, 0.75])) / 1.34)
     # Silverman's rule. Draws from one replicate are alike, so they count for fewer than they are.
     bandwidth = 1.06 * spread * min(len(values), 1000) ** -0.2
-    heights = np.histogram(values, edges)[0] / (len(values) * width)
+    heights = np.histogram(values, _BINS, (edges[0], edges[-1]), weights=masses)[0] / (
+        masses.sum() * width
+    )
     return np.asarray(gaussian_filter1d(heights, max(bandwidth / width, 0.5), mode="constant"))

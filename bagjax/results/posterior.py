@@ -9,6 +9,7 @@ import pandas as pd
 
 from bagjax.posteriors.job import Job
 from bagjax.posteriors.model.forward import transform
+from bagjax.posteriors.plan import AnyJob
 from bagjax.results import tables
 from bagjax.results.prediction import Predicting
 from bagjax.results.tables import Draws, Names
@@ -19,7 +20,7 @@ class Posterior(Predicting):
     draws: Draws  #: By site, shaped (replicate or chain, draw, ...).
     diagnostics: pd.DataFrame  #: A row for each replicate or chain.
     #: The model and its data. They are not saved, and come back only if `load` is given them.
-    job: Job | None = field(default=None, kw_only=True)
+    job: AnyJob | None = field(default=None, kw_only=True)
     shown: list[str] | None = field(default=None, kw_only=True)  #: The default sites; None for all.
 
     def _chosen(self, sites: Names) -> Draws:
@@ -31,6 +32,15 @@ class Posterior(Predicting):
         return [self.job_for(purpose)], [self.draws], np.zeros((len(self.diagnostics), 1))
 
     def job_for(self, purpose: str) -> Job:
+        """For what needs a NumPyro model."""
+        if isinstance(job := self.any_job_for(purpose), Job):
+            return job
+        raise ValueError(
+            f"{purpose} needs a NumPyro model. Have a closed form's posterior return what you "
+            "want to predict, as one more entry."
+        )
+
+    def any_job_for(self, purpose: str) -> AnyJob:
         if self.job is None:
             raise ValueError(
                 f"{purpose} needs the model and its data, which a saved result does not hold. "

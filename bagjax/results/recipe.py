@@ -1,16 +1,14 @@
 """How a fit was made: enough to say so, and to carry on from it given its model and data."""
 
-from collections.abc import Callable
 from dataclasses import asdict, dataclass
 from typing import Any
 
 import numpy as np
 
 from bagjax import runtime
-from bagjax.posteriors.job import Job
-from bagjax.posteriors.model.analysis import Survey
 from bagjax.posteriors.model.rows import Choice
 from bagjax.posteriors.nuts.settings import Settings
+from bagjax.posteriors.plan import AnyJob, AnySurvey, Plan
 from bagjax.resample import Units
 
 
@@ -35,34 +33,30 @@ class Recipe:
     shown: list[str] | None = None  #: The sites that summaries list unasked; None for all.
 
     @classmethod
-    def of(cls, job: Job, choice: Choice, label_entries: list[str], ordered: bool) -> "Recipe":
-        labels = job.units.labels
-        weighted = (job.weighting.binding.sites.observed[name] for name in job.weighting.rows.sites)
+    def of(cls, job: AnyJob, plan: Plan) -> "Recipe":
+        labels, facts = job.units.labels, job.facts()
+        choice = asdict(plan.choice).items()
         return cls(
-            asdict(job.settings),
+            asdict(plan.settings),
             runtime.versions(),
-            {
-                k: v if v is None or isinstance(v, str) else list(v)
-                for k, v in asdict(choice).items()
-            },
-            label_entries,
-            ordered,
+            {k: v if v is None or isinstance(v, str) else list(v) for k, v in choice},
+            plan.label_entries,
+            plan.ordered,
             list(job.kept),
-            list(job.weighting.rows.sites),
-            list(job.group_effects),
-            any(site.is_mixture or site.is_factor for site in weighted),
-            None if labels is None else job.units.of_row,
-            labels
+            unit_of_row=None if labels is None else job.units.of_row,
+            unit_labels=labels
             and [each if isinstance(each, int | float | str) else str(each) for each in labels],
-            job.weighting.point,
-            job.signature(job.weighting.point),
-            job.shown,
+            signature=job.signature(facts["point"]),
+            shown=job.shown,
+            **facts,
         )
 
-    def survey(self, model: Callable[..., Any], data: Any) -> Survey:
-        return Survey.of(model, data, Choice(**self.choice), self.label_entries)
+    @property
+    def plan(self) -> Plan:
+        settings, choice = Settings(**self.settings), Choice(**self.choice)
+        return Plan(settings, choice, self.label_entries, self.ordered)
 
-    def job(self, survey: Survey) -> Job:
+    def job(self, survey: AnySurvey) -> AnyJob:
         def units(unmasked: np.ndarray) -> Units:
             if self.unit_of_row is None:
                 return Units.rows(unmasked)
@@ -70,16 +64,15 @@ class Recipe:
                 raise _changed()
             return Units(len(self.unit_labels or ()), self.unit_of_row, self.unit_labels)
 
-        job = Job.of(survey, units, self.ordered, tuple(self.kept), Settings(**self.settings))
+        job = self.plan.job(survey, units, among=self.kept)
         self.check(job)
         return job
 
-    def check(self, job: Job) -> None:
+    def check(self, job: AnyJob) -> None:
         found, expected = job.signature(self.point), self.signature
-        sites = job.weighting.binding.sites.reported
         if found is None or expected is None or found.shape != expected.shape:
             raise _changed()
-        if not (np.allclose(found, expected, 1e-11, 1e-11) and sites.keys() >= set(self.kept)):
+        if not (np.allclose(found, expected, 1e-11, 1e-11) and set(job.kept) >= set(self.kept)):
             raise _changed()
 
 

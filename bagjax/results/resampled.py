@@ -51,10 +51,18 @@ class Resampled:
         given = self.resampler.given
         return given is None or not np.ptp(given.sum(1))
 
-    @property
-    def _sizes(self) -> str:
-        bound = "" if self._one_size else "up to "
-        return f"{self.num_bootstraps} bootstrap data sets of size {bound}{self.bootstrap_size}"
+    def _printed(self: Any, title: str, remark: str, table: str, trouble: str | None = None) -> str:
+        """Every kind of result prints its table, a verdict, its notes and its failures."""
+        size = f"{'' if self._one_size else 'up to '}{self.bootstrap_size}"
+        troubles = [self.standard.problems, self.problems, trouble]
+        lines = [
+            f"{title}: {self.num_bootstraps} bootstrap data sets of size {size}{remark}",
+            table,
+            self.verdict,
+            *self.notes,
+            *(troubles if any(troubles) else ["Every replicate passed its checks."]),
+        ]
+        return "\n".join(filter(None, lines))
 
 
 def shown(table: pd.DataFrame) -> str:

@@ -105,6 +105,8 @@ class BaggedSelection(Selection, Resampled):
             )
         columns = {"standard": self.standard.inclusion}
         for rule in [sizes] if isinstance(sizes, str | int) else sizes:
+            if str(rule).lower() == "auto":
+                raise ValueError("compare_sizes takes numbers and rules. Give 'auto' to select.")
             other = replace(self.resampler, size=bootstrap_size(rule, self.resampler.num_units))
             result = self
             if other.size != self.bootstrap_size:
@@ -172,22 +174,17 @@ class BaggedSelection(Selection, Resampled):
         tail = (1 - probability("level", level)) / 2
         by_run = self._by_run.to_numpy()
         lower, upper = np.quantile(by_run, [tail, 1 - tail], axis=0)
-        table = self.inclusion.to_frame().assign(mcse=self._error(by_run), lower=lower, upper=upper)
+        table = self.inclusion.to_frame().assign(
+            mcse=self._error(by_run.var(0)), lower=lower, upper=upper
+        )
         return table.join(self.standard._summary().add_prefix("standard_"))
 
     def _table(self, draws: Draws, level: float) -> pd.DataFrame:
         return tables.summary(draws, level)
 
     def __repr__(self) -> str:
-        lines = [
-            f"Bagged inclusion probabilities: {self._sizes}.",
-            shown(self._summary(0.9)[["inclusion", "mcse", "standard_inclusion"]]),
-            self.verdict,
-            *self.notes,
-            self.standard.problems,
-            self.problems,
-        ]
-        return "\n".join(filter(None, lines))
+        table = self._summary(0.9)[["inclusion", "mcse", "standard_inclusion"]]
+        return self._printed("Bagged inclusion probabilities", ".", shown(table))
 
 
 def full_model_criticism(

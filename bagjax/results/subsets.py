@@ -19,6 +19,7 @@ from bagjax.resample import random_stream
 from bagjax.results import health, tables
 from bagjax.results.predicted import Prediction
 from bagjax.results.resampled import shown
+from bagjax.results.runs import Runs
 from bagjax.results.tables import Draws
 
 _VALUES_AT_ONCE = 2**22
@@ -26,10 +27,10 @@ _MOST_MODELS = 1000
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Selection:
+class Selection(Runs):
     """What a standard and a bagged selection can both do. A run is a replicate or a chain."""
 
-    _RUN: ClassVar[str]
+    _FAULT: ClassVar[str] = "not converged"
 
     regression: Regression
     solved: Solutions
@@ -56,21 +57,6 @@ class Selection:
         space = self.regression.space
         sizes = pd.Index(space.forced.sum() + np.arange(space.most_terms + 1), name="size")
         return pd.Series(self._found.sizes.mean(0)[: len(sizes)], sizes, name="probability")
-
-    @cached_property
-    def diagnostics(self) -> pd.DataFrame:
-        """A row for each run. Under MCMC it has the largest error of an inclusion probability."""
-        statistics = dict(self.solved["statistics"])
-        status = np.where(statistics.pop("converged"), health.OK, "not converged")
-        return pd.DataFrame({"status": status.tolist()} | statistics).rename_axis(self._RUN)
-
-    @property
-    def problems(self) -> str | None:
-        """An account of the runs that did not converge, with remedies; None if all did."""
-        if self.solved["statistics"]["converged"].all():
-            return None
-        whole = "bagged posterior" if self._RUN == "replicate" else "standard posterior"
-        return health.account(self.diagnostics, whole)
 
     @cached_property
     def draws(self) -> Draws:
@@ -118,7 +104,7 @@ class Selection:
             "variables": [tuple(names[each]) for each in inside],
             "size": inside.sum(1),
             "probability": by_run.mean(0),
-            "mcse": self._error(by_run),
+            "mcse": self._error(by_run.var(0)),
         }
         return pd.DataFrame(table).nlargest(count, "probability").reset_index(drop=True)
 
@@ -196,11 +182,6 @@ class Selection:
         values = self.regression.space.by_variable(self._found.inclusion.clip(0, 1))
         return pd.DataFrame(values, columns=names).rename_axis(self._RUN)
 
-    def _error(self, by_run: np.ndarray) -> np.ndarray:
-        if len(by_run) == 1:
-            return np.full(by_run.shape[1], np.nan if self._RUN == "replicate" else 0.0)
-        return by_run.std(0, ddof=1) / np.sqrt(len(by_run))
-
     def _table(self, draws: Draws, level: float) -> pd.DataFrame:
         raise NotImplementedError
 
@@ -217,7 +198,7 @@ class StandardSelection(Selection):
         return self._summary()
 
     def _summary(self) -> pd.DataFrame:
-        return self.inclusion.to_frame().assign(mcse=self._error(self._by_run.to_numpy()))
+        return self.inclusion.to_frame().assign(mcse=self._error(self._by_run.to_numpy().var(0)))
 
     def _table(self, draws: Draws, level: float) -> pd.DataFrame:
         return tables.chain_summary(draws, level)

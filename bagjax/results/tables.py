@@ -26,6 +26,10 @@ class Covariance(NamedTuple):
     within: pd.DataFrame  #: The average of the replicates' posterior covariances.
     between: pd.DataFrame  #: The covariance of the replicates' posterior means.
 
+    @classmethod
+    def of(cls, within: np.ndarray, between: np.ndarray, index: pd.Index) -> "Covariance":
+        return cls(*(pd.DataFrame(m, index, index) for m in (within + between, within, between)))
+
 
 def chosen(draws: Draws, sites: Names) -> Draws:
     if sites is None:
@@ -83,35 +87,59 @@ def columns(draws: Draws) -> np.ndarray:
     return np.concatenate([site.reshape(*site.shape[:2], -1) for site in draws.values()], axis=2)
 
 
-def summary(draws: Draws, level: float) -> pd.DataFrame:
+def pooled(draws: Draws) -> np.ndarray:
+    """Shaped (draw, quantity)."""
+    return np.concatenate(columns(draws))
+
+
+def moments(draws: Draws, controls: np.ndarray | None = None) -> pd.DataFrame:
+    """The columns of the summary that need no sorting."""
+    return _table(draws, reduce.marginals(list(draws.values()), [], controls))
+
+
+def summary(draws: Draws, level: float, controls: np.ndarray | None = None) -> pd.DataFrame:
+    return summary_and_weights(draws, level, controls)[0]
+
+
+def summary_and_weights(
+    draws: Draws, level: float, controls: np.ndarray | None
+) -> tuple[pd.DataFrame, np.ndarray]:
     tail = (1 - probability("level", level)) / 2
-    found = reduce.marginals(list(draws.values()), [tail, 0.5, 1 - tail])
+    found = reduce.marginals(list(draws.values()), [tail, 0.5, 1 - tail], controls)
+    return _table(draws, found), found.weights
+
+
+def _table(draws: Draws, found: reduce.Marginals) -> pd.DataFrame:
+    quantiles, errors = (
+        dict(zip(("lower", "median", "upper"), each.T, strict=False))
+        for each in (found.quantiles, found.quantile_errors)
+    )
     table = {
         "mean": found.mean,
         "sd": np.sqrt(found.within + found.between),
-        "lower": found.quantiles[:, 0],
-        "median": found.quantiles[:, 1],
-        "upper": found.quantiles[:, 2],
+        **quantiles,
         "sd_within": np.sqrt(found.within),
         "sd_between": np.sqrt(found.between),
         "mcse_mean": found.mean_error,
         "mcse_sd": found.sd_error,
-        "mcse_lower": found.quantile_errors[:, 0],
-        "mcse_upper": found.quantile_errors[:, 2],
+        **{f"mcse_{name}": error for name, error in errors.items() if name != "median"},
     }
     return pd.DataFrame(table, index=labels(draws))
 
 
 def chain_summary(draws: Draws, level: float) -> pd.DataFrame:
+    return summary(batches(draws), level).drop(columns=["sd_within", "sd_between"])
+
+
+def batches(draws: Draws) -> Draws:
     """Long stretches of a chain are nearly independent, and stand in for replicates."""
-    batches = {}
-    for name, values in draws.items():
-        count = math.gcd(values.shape[1], _BATCHES_A_CHAIN)
-        batches[name] = values.reshape(len(values) * count, -1, *values.shape[2:])
-    return summary(batches, level).drop(columns=["sd_within", "sd_between"])
+    return {
+        name: v.reshape(len(v) * math.gcd(v.shape[1], _BATCHES_A_CHAIN), -1, *v.shape[2:])
+        for name, v in draws.items()
+    }
 
 
-def covariance(draws: Draws) -> Covariance:
+def covariance(draws: Draws, controls: np.ndarray | None) -> Covariance:
     index = labels(draws)
     if len(index) > _MOST_COVARIANCE_ROWS:
         raise ValueError(
@@ -119,4 +147,9 @@ def covariance(draws: Draws) -> Covariance:
             f"{_MOST_COVARIANCE_ROWS}. Name the sites that you need."
         )
     within, between = reduce.covariances(columns(draws))
-    return Covariance(*(pd.DataFrame(m, index, index) for m in (within + between, within, between)))
+    if controls is not None:  # The correlations stay, and the variances become the summary's.
+        sds = moments(draws, controls)
+        for matrix, name in ((within, "sd_within"), (between, "sd_between")):
+            ratios = sds[name].to_numpy() / np.sqrt(np.maximum(matrix.diagonal(), 1e-300))
+            matrix *= np.outer(ratios, ratios)
+    return Covariance.of(within, between, index)

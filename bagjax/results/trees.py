@@ -16,6 +16,7 @@ from bagjax.resample import Resampler, random_stream
 from bagjax.results import health
 from bagjax.results.newick import Consensus, Taxa
 from bagjax.results.resampled import Resampled
+from bagjax.results.runs import Runs
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -24,10 +25,10 @@ _CLADES_SHOWN, _RESAMPLES = 8, 400
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class _Trees:
+class _Trees(Runs):
     """What standard and bagged trees can both do. A run is a replicate, or a pair of chains."""
 
-    _RUN: ClassVar[str]
+    _FAULT: ClassVar[str] = "runs disagree"
 
     taxa: Taxa
     solved: Solutions
@@ -54,22 +55,11 @@ class _Trees:
             pd.Index([self.taxa.newick(trees[i]) for i in table.index], name="topology")
         )
 
-    @cached_property
-    def diagnostics(self) -> pd.DataFrame:
-        """A row for each run: its engine, and the mass it left out or its largest clade error."""
-        statistics = dict(self.solved["statistics"])
-        table = {
-            "status": np.where(statistics.pop("converged"), health.OK, "runs disagree").tolist(),
-            "engine": np.where(statistics["generations"] > 0, "mrbayes", "jax").tolist(),
-            "topologies": (self.solved["probabilities"] > 0).sum(1),
-        }
-        return pd.DataFrame(table | statistics).rename_axis(self._RUN)
-
     @property
-    def problems(self) -> str | None:
-        """An account of the runs that did not converge, with remedies; None if all did."""
-        whole = "bagged posterior" if self._RUN == "replicate" else "standard posterior"
-        return health.account(self.diagnostics, whole)
+    def _details(self) -> dict[str, Any]:
+        sampled = self.solved["statistics"]["generations"] > 0
+        engines = np.where(sampled, "mrbayes", "jax").tolist()
+        return {"engine": engines, "topologies": (self.solved["probabilities"] > 0).sum(1)}
 
     @cached_property
     def _by_run(self) -> tuple[list[Topology], Any]:
@@ -101,9 +91,9 @@ class _Trees:
     def _estimates(self, by_run: Any) -> pd.DataFrame:
         runs = by_run.shape[0]
         mean, squares = by_run.sum(0) / runs, (by_run * by_run).sum(0) / runs
-        lone = np.nan if self._RUN == "replicate" else 0.0
-        error = np.sqrt((squares - mean**2).clip(0) / (runs - 1)) if runs > 1 else lone
-        return pd.DataFrame({"probability": mean.clip(0, 1), "mcse": error})
+        return pd.DataFrame(
+            {"probability": mean.clip(0, 1), "mcse": self._error(squares - mean**2)}
+        )
 
     def _named(self, table: pd.DataFrame) -> pd.DataFrame:
         return table.set_axis(
@@ -211,18 +201,11 @@ class BaggedTrees(_Trees, Resampled):
         shown = table.loc[gaps.index].set_axis(
             [listing(self.taxa.of(c), 4).replace("'", "") for c in gaps.index]
         )
-        lines = [
-            f"Bagged trees: {self._sizes}. The clades that bagging changes most:",
-            shown.to_string(float_format="{:.3f}".format),
-            self.verdict,
-            *self.notes,
-            self.standard.problems,
-            self.problems,
-        ]
-        return "\n".join(filter(None, lines))
+        text = shown.to_string(float_format="{:.3f}".format)
+        return self._printed("Bagged trees", ". The clades that bagging changes most:", text)
 
 
-def tree_overlap(first: Any, second: Any, level: float, interval: float = 0.8) -> pd.Series:
+def tree_overlap(first: Any, second: Any, level: float, paired: bool) -> pd.Series:
     """The mass that two posteriors' credible regions share."""
     if first.taxa.names != second.taxa.names:
         odd = sorted(set(first.taxa.names) ^ set(second.taxa.names))
@@ -253,15 +236,13 @@ def tree_overlap(first: Any, second: Any, level: float, interval: float = 0.8) -
     if isinstance(first, BaggedTrees) and isinstance(second, BaggedTrees):
         generator = np.random.Generator(random_stream(0, "overlap", 0))
         # Two models on one alignment share their counts, and so are resampled in pairs.
-        paired = sizes[0] == sizes[1] and np.array_equal(
-            first.resampler.counts(0), second.resampler.counts(0)
-        )
+        paired = paired and sizes[0] == sizes[1]
+        paired = paired and np.array_equal(first.resampler.counts(0), second.resampler.counts(0))
         draws = [generator.multinomial(size, np.full(size, 1 / size), _RESAMPLES) for size in sizes]
         values = list(map(shared, draws[0], draws[0 if paired else 1]))
-        found["lower"], found["upper"] = np.quantile(
-            values, [0.5 - interval / 2, 0.5 + interval / 2]
-        )
-        found["standard_overlap"] = tree_overlap(first.standard, second.standard, level)["overlap"]
+        found["lower"], found["upper"] = np.quantile(values, [0.1, 0.9])
+        standard = tree_overlap(first.standard, second.standard, level, paired)
+        found["standard_overlap"] = standard["overlap"]
     return pd.Series(found)
 
 

@@ -10,20 +10,21 @@ import numpy as np
 import pandas as pd
 from tqdm.auto import tqdm
 
-from bagjax import mismatch, runtime
-from bagjax.checks import listing, names_among, one_of
+from bagjax import mismatch, reduce, runtime
+from bagjax.checks import one_of
 from bagjax.posteriors.candidates import (
     Candidate,
     about,
     bind_models,
+    candidates_of,
     own_entries,
-    refuse_unless_comparable,
-    survey_models,
+    prior_probabilities,
 )
-from bagjax.posteriors.job import Job, kept_sites
-from bagjax.posteriors.model.analysis import Survey
+from bagjax.posteriors.expansion import Expansion, log_evidences
+from bagjax.posteriors.job import Job
 from bagjax.posteriors.model.rows import Choice
 from bagjax.posteriors.nuts.settings import Settings
+from bagjax.posteriors.plan import Plan
 from bagjax.resample import DEFAULT_NUM_BOOTSTRAPS, SELECTION_SIZE, Resampler, Resampling
 from bagjax.results import health
 from bagjax.results.averaged import BaggedAverage
@@ -31,6 +32,9 @@ from bagjax.results.bagged import BaggedFit
 from bagjax.results.member import Member
 from bagjax.results.recipe import Recipe
 from bagjax.runner import Runner
+
+#: Bootstrap data sets for each replicate, on which the weights are approximated.
+_SURROGATES = 25
 
 
 def average(
@@ -88,29 +92,11 @@ def average(
     method = one_of("evidence", evidence, ["bridge", "laplace"])
     settings = Settings(*sampler, precision, vmap_width, method)
     runner = Runner.of(progress, checkpoint, executor)
-    choice, ordered = Choice(plate, sites, prior_sites), block_length is not None
-    label_entries = [name for name in (clusters, strata) if isinstance(name, str)]
-    bound = bind_models(models, data, label_entries)
-    probabilities = _prior_probabilities(prior, list(bound))
-    surveys = survey_models(bound, choice, label_entries)
-    sources = next(iter(surveys.values())).inputs.source_rows
-    resampling = resampling.with_labels_from(data).on_rows(sources)
-    if deterministic is not None:
-        known = {name: None for each in surveys.values() for name in each.sites.reported}
-        deterministic = names_among("deterministic", deterministic, known)
-
-    def job_for(survey: Survey) -> Job:
-        computed = survey.sites.reported.keys() - survey.sites.latent.keys()
-        wanted = None if deterministic is None else computed.intersection(deterministic)
-        return Job.of(survey, resampling.units, ordered, kept_sites(survey, wanted), settings)
-
-    candidates = {}
-    for name, survey in surveys.items():
-        with about(name):
-            candidates[name] = Candidate.of(survey, job_for)
-    refuse_unless_comparable(candidates)
-    _refuse_unless_possible(candidates)
-    recipes = {k: Recipe.of(v.job, choice, label_entries, ordered) for k, v in candidates.items()}
+    plan = Plan.of(settings, Choice(plate, sites, prior_sites), resampling)
+    bound = bind_models(models, data, plan.label_entries)
+    probabilities = prior_probabilities(prior, list(bound))
+    candidates, resampling = candidates_of(bound, data, plan, resampling, deterministic)
+    recipes = {name: Recipe.of(each.job, plan) for name, each in candidates.items()}
     units = next(iter(candidates.values())).job.units
     resampler, notes = resampling.over(units, SELECTION_SIZE), []
 
@@ -128,7 +114,7 @@ def average(
                 candidate.job.check(resampler)
         members = _fit(candidates, recipes, resampler, runner)
     members = {k: replace(v, own=tuple(own_entries(models, k))) for k, v in members.items()}
-    result = BaggedAverage.of(members, probabilities, notes)
+    result = BaggedAverage.of(members, probabilities, notes, _surrogate(members, probabilities))
     health.announce(result.standard.problems, result.problems)
     return result
 
@@ -159,6 +145,20 @@ def _fit(
     return members
 
 
+def _surrogate(members: dict[str, Member], prior: np.ndarray) -> np.ndarray | None:
+    """The models' approximate weights in each replicate, and then in many more."""
+    resampler, expansions = next(iter(members.values())).fit.resampler, []
+    for member in members.values():
+        job, evidence = member.fit.job, member.standard.log[0]
+        usable = resampler.can_be_controlled and np.isfinite(evidence)
+        if not (usable and isinstance(job, Job)) or Expansion.obstacle(job):
+            return None
+        expansions.append(Expansion.of(job, resampler, job.unconstrained, evidence))
+    more = replace(resampler, num_bootstraps=_SURROGATES * resampler.num_bootstraps)
+    logs = log_evidences(expansions, more)[1]
+    return np.exp(reduce.model_weights(logs, np.log(prior))[0]) if np.isfinite(logs).all() else None
+
+
 def _best_size(
     candidates: dict[str, Candidate], recipes: dict[str, Recipe], whole: Resampler, runner: Runner
 ) -> str:
@@ -179,31 +179,3 @@ def _best_size(
 
     dimensions = sum(each.job.dimension for each in candidates.values())
     return mismatch.size_for_selection(index_of_largest, dimensions, whole.num_units)
-
-
-def _prior_probabilities(prior: Any, names: list[str]) -> np.ndarray:
-    if prior is None:
-        prior = np.ones(len(names))
-    if isinstance(prior, Mapping | pd.Series):
-        names_among("prior", list(prior.keys()), names)
-        if missing := [name for name in names if name not in prior]:
-            raise ValueError(f"prior has no probability for model {listing(missing)}. Add it.")
-        prior = [prior[name] for name in names]
-    values = np.asarray(prior)
-    numbers = values.shape == (len(names),) and values.dtype.kind in "iuf"
-    if not (numbers and np.isfinite(values).all() and (values > 0).all()):
-        raise ValueError(
-            f"prior must hold a positive number for each of the {len(names)} models, not "
-            f"{prior!r}. Leave out a model that is to have none."
-        )
-    return values / values.sum()
-
-
-def _refuse_unless_possible(candidates: dict[str, Candidate]) -> None:
-    if all(each.impossible.any() for each in candidates.values()):
-        rows = {name: int(np.argmax(each.impossible)) for name, each in candidates.items()}
-        raise ValueError(
-            "Every model gives some row zero density: "
-            + ", ".join(f"{name!r} row {row}" for name, row in rows.items())
-            + ". Correct those rows, or add a model whose support holds them."
-        )

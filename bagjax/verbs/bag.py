@@ -8,12 +8,10 @@ from typing import Any
 import pandas as pd
 
 from bagjax.checks import probability, whole_number
-from bagjax.posteriors.job import Job, kept_sites
-from bagjax.posteriors.model.analysis import Survey
 from bagjax.posteriors.model.rows import Choice
-from bagjax.posteriors.model.sites import Unsupported
 from bagjax.posteriors.model.templates import Template
 from bagjax.posteriors.nuts.settings import Settings
+from bagjax.posteriors.plan import AnyJob, Plan
 from bagjax.resample import DEFAULT_NUM_BOOTSTRAPS, Resampler, Resampling
 from bagjax.results import health
 from bagjax.results.bagged import MAX_BOOTSTRAPS, BaggedFit
@@ -52,7 +50,8 @@ def bag(
     """Average a NumPyro model's posterior over bootstrap data sets.
 
     Args:
-        model: An unmodified NumPyro model, called as `model(**data)`; or a `bagjax.formula`.
+        model: An unmodified NumPyro model, called as `model(**data)`; a `bagjax.formula`; or a
+            `bagjax.closed_form`.
         data: Its arguments by name (NumPy, JAX or pandas), or a DataFrame with a column for each.
         num_bootstraps: B, the number of bootstrap data sets. 100 unless `counts` is given.
         bootstrap_size: M, the size of each: an integer, or a rule such as "N" (the default),
@@ -99,18 +98,14 @@ def bag(
         if counts is not None:
             raise ValueError("counts fixes the number of replicates: leave target_mcse out.")
     runner = Runner.of(progress, checkpoint, executor)
-    choice, ordered = Choice(plate, sites, prior_sites), block_length is not None
-    label_entries = [name for name in (clusters, strata) if isinstance(name, str)]
-    survey = Survey.of(model, data, choice, label_entries)
-    if not survey.sites.latent:
-        raise Unsupported("The model has no latent sample site, so there is nothing to infer.")
-    resampling = resampling.with_labels_from(data).on_rows(survey.inputs.source_rows)
-    kept = kept_sites(survey, deterministic)
+    plan = Plan.of(settings, Choice(plate, sites, prior_sites), resampling)
+    survey = plan.survey(model, data)
+    resampling = resampling.with_labels_from(data).on_rows(survey.source_rows)
     if not survey.may_mask_rows:
-        resampling.over(survey.rows.count)  # Refuses bad labels or sizes before anything compiles.
+        resampling.over(survey.num_rows)  # Refuses bad labels or sizes before anything compiles.
 
-    job = Job.of(survey, resampling.units, ordered, kept, settings)
-    recipe = Recipe.of(job, choice, label_entries, ordered)
+    job = plan.job(survey, resampling.units, deterministic)
+    recipe = Recipe.of(job, plan)
     resampler = resampling.over(job.units)
     with runner.working_on(lambda: job.identity() | resampling.identity()):
         run = _at_best_size if resampling.is_auto else BaggedFit.run
@@ -121,7 +116,7 @@ def bag(
     return fit
 
 
-def _at_best_size(job: Job, resampler: Resampler, recipe: Recipe, runner: Runner) -> BaggedFit:
+def _at_best_size(job: AnyJob, resampler: Resampler, recipe: Recipe, runner: Runner) -> BaggedFit:
     job.check(replace(resampler, size=resampler.size + 1))
     # The first run has a fixed length, so that M, and with it each replicate, is free of B.
     first = replace(resampler, num_bootstraps=DEFAULT_NUM_BOOTSTRAPS)

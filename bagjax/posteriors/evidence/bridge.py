@@ -14,9 +14,9 @@ from bagjax.diagnose import mixing
 from bagjax.execute import Solutions
 from bagjax.posteriors.evidence.normal import Normal
 from bagjax.posteriors.nuts import sampling
-from bagjax.posteriors.nuts.chains import Chains, pick
-from bagjax.posteriors.nuts.metric import refit
-from bagjax.posteriors.nuts.program import POINTS
+from bagjax.posteriors.nuts.chains import Chains, pick, stack
+from bagjax.posteriors.nuts.metric import Metric, refit
+from bagjax.posteriors.nuts.program import POINTS, Program
 from bagjax.posteriors.nuts.sampling import MOST_GRADIENTS, Sample
 from bagjax.reduce import log_sum
 
@@ -27,6 +27,7 @@ _AIM, _ACCEPTABLE = 0.025, 0.1
 _PROPOSALS = (0.25, 2, 8)
 #: A chain that is short of an acceptable error runs again for these multiples of its length.
 _RERUNS = (4, 16)
+_MOST_BRIDGED = 500
 _MOST_VALUES = 2**22  #: Of one chain's draws in a rerun.
 
 
@@ -49,6 +50,23 @@ def estimate(chains: Chains, sample: Sample, failed: np.ndarray) -> Solutions:
             longer = sampling.begin(chains, which, length, iterations, densities=True)
             log[which], error[which] = _from_sample(chains, longer, which, generators)
     return {"log": log, "error": error}
+
+
+def of_draws(
+    program: Program, draws: np.ndarray, generator: np.random.Generator
+) -> tuple[float, float]:
+    """The standard log evidence and its error, from unconstrained draws made elsewhere."""
+    selection = program.density.select(np.ones(program.density.units.count, np.int32))
+    rows, lane, half = program.load(stack([selection])), np.arange(1), len(draws) // 2
+    covariance = np.atleast_2d(np.cov(draws[:half].T))
+    root = np.linalg.cholesky(covariance + 1e-9 * np.diag(covariance.diagonal()))
+    normal = stack([Normal(draws[:half].mean(0), Metric(root, np.ones(0), None))])
+    later = draws[None, half :: max(half // _MOST_BRIDGED, 1)]
+    at_posterior = -program.potentials(rows, lane, later) - normal.log_density(later)
+    at_normal = normal.log_ratios(program, rows, lane, [generator], later.shape[1])
+    effective = np.clip(mixing(at_posterior[:, None, :, None]).ess[:, 0], 1, later.shape[1])
+    log, error = solve(at_posterior, at_normal, effective)
+    return float(log[0]), float(error[0])
 
 
 def _from_sample(

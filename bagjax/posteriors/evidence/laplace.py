@@ -83,14 +83,17 @@ class LaplacePosterior:
                 -program.potentials(rows, lanes, normal.mean[:, None])[:, 0],
                 np.zeros(count),
             )
-        draws = program.values(rows, normal.draws(generators, self.num_draws), self.reported)
+        unconstrained = normal.draws(generators, self.num_draws)
+        draws = program.values(rows, unconstrained, self.reported)
         solved: Solutions = {
             "draws": draws,
             "faults": {"no mode": unfinished, "not finite": not_finite(draws, count)},
             "statistics": {"gradients": gradients},
             "evidence": {"log": log, "error": error},
         }
-        return solved | ({"state": normal} if self.keep_state else {})
+        return solved | (
+            {"state": normal, "unconstrained": unconstrained} if self.keep_state else {}
+        )
 
     def _program(self, device: Any) -> Program:
         # Gathered rows are safe from the undefined gradients of rows that were not drawn.

@@ -50,6 +50,14 @@ class Survey:
         return self.bindings[0].sites
 
     @property
+    def num_rows(self) -> int:
+        return self.rows.count
+
+    @property
+    def source_rows(self) -> np.ndarray | None:
+        return self.inputs.source_rows
+
+    @property
     def may_mask_rows(self) -> bool:
         return all(self.sites.observed[name].is_masked for name in self.rows.sites)
 

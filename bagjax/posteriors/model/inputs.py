@@ -58,7 +58,7 @@ def read_inputs(model: Any, data: Any, labels: Collection[str] = ()) -> Inputs:
     flat_model, data = _unnested(model, data), flattened(data)
     arrays = {}
     for name, value in data.items():
-        _refuse_gaps(name, value)
+        refuse_gaps(name, value)
         array = _as_numbers(value)
         if array is not None:
             arrays[name] = array
@@ -123,13 +123,13 @@ def _check_arguments(model: Callable[..., Any], data: Mapping[str, Any]) -> None
         ) from None
 
 
-def _refuse_gaps(name: str, value: Any) -> None:
+def refuse_gaps(name: str, value: Any) -> None:
     """Refuse empty arrays and missing values, however deeply they are nested."""
     if isinstance(value, pd.DataFrame) and value.size:
         value = dict(value.items())
     if isinstance(value, Mapping):
         for key, entry in value.items():
-            _refuse_gaps(f"{name}[{key!r}]", entry)
+            refuse_gaps(f"{name}[{key!r}]", entry)
         return
     array: Any = _as_numbers(value) if isinstance(value, list | tuple) else value
     if not (hasattr(array, "shape") or isinstance(array, float)):

@@ -1,5 +1,7 @@
 """Whether a model's prior integrates to 1, without which its evidence means nothing."""
 
+from collections.abc import Iterator
+from itertools import combinations, islice
 from typing import Any
 
 import jax
@@ -24,7 +26,7 @@ from bagjax.posteriors.model.weighting import Weighting
 _WHY = "The evidence would then be off by an unknown factor."
 #: Offsets from a density's peak, from 1e-8 to 1e9, each 1% farther than the last.
 _OFFSETS = 1e-6 * np.sinh(np.linspace(-35, 35, 7001))
-_MOST_COMPONENTS, _MOST_INTEGRALS = 50, 2000
+_MOST_COMPONENTS, _MOST_SWAPS, _MOST_INTEGRALS = 50, 1000, 2000
 
 
 def check_prior(weighting: Weighting, prior_sites: Any) -> list[str]:
@@ -97,34 +99,54 @@ def refuse_interchangeable_components(weighting: Weighting) -> None:
     rows = [sites.observed[name] for name in weighting.rows.sites]
     if not any(site.is_mixture or site.is_factor for site in rows):
         return
-    whole = binding.terms(weighting.point)
-    shapes = {name: sites.reported[name] for name in sites.latent}
-    for length in {n for shape in shapes.values() for n in shape if 1 < n <= _MOST_COMPONENTS}:
-        order = np.r_[1, 0, 2:length]
-        axes = {name: shape.index(length) for name, shape in shapes.items() if length in shape}
-        values = {name: whole.values[name] for name in shapes}
-        swapped = values | {name: values[name].take(order, axis) for name, axis in axes.items()}
+    values = {k: v for k, v in binding.terms(weighting.point).values.items() if k in sites.latent}
 
-        def log_probs(values: Arrays, arrays: Arrays) -> Arrays:
-            model = handlers.substitute(handlers.seed(binding.run, 0), values)
-            trace = handlers.trace(model).get_trace(arrays)
-            return {
-                name: jnp.sum(trace[name]["fn"].log_prob(trace[name]["value"]))
-                for name in [*sites.latent, *sites.observed]
-            }
+    def log_probs(values: Arrays, arrays: Arrays) -> Arrays:
+        model = handlers.substitute(handlers.seed(binding.run, 0), values)
+        trace = handlers.trace(model).get_trace(arrays)
+        return {
+            name: jnp.sum(trace[name]["fn"].log_prob(trace[name]["value"]))
+            for name in [*sites.latent, *sites.observed]
+        }
 
+    def density(values: Arrays) -> np.ndarray:
+        """The log prior and the log likelihood."""
         with runtime.precision():
-            program = runtime.compiled_by_content(log_probs, values, binding.traced, quick=True)
-            # Two components' weights are often written as w and 1 - w.
-            shares = (k for k, v in values.items() if length == 2 and not v.shape and 0 < v < 1)
-            trials = [values, swapped, *(swapped | {name: 1 - values[name]} for name in shares)]
-            before, *others = jax.device_get([program(each, binding.traced) for each in trials])
-        if any(all(close(before[name], after[name]) for name in before) for after in others):
+            found = jax.device_get(program(values, binding.traced))
+        return np.array([sum(found[k] for k in part) for part in (sites.latent, sites.observed)])
+
+    with runtime.precision():
+        program = runtime.compiled_by_content(log_probs, values, binding.traced, quick=True)
+    before = density(values)
+    pairs = [
+        (a, b)
+        for a, b in islice(combinations(values, 2), _MOST_SWAPS)
+        if values[a].shape == values[b].shape
+        and close(before[0], density(values | {a: values[b], b: values[a]})[0])
+    ]
+    # Two components' weights are often written as w and 1 - w.
+    shares = [{}, *({k: 1 - v} for k, v in values.items() if not v.shape and 0 < v < 1)]
+    for swap in islice(_swaps(values, pairs), _MOST_SWAPS):
+        if any(close(before, density(values | swap | share)) for share in shares):
             raise Unsupported(
-                f"The {length} components in site {listing(axes)} can swap places. A chain keeps "
+                f"The components in site {listing(swap)} can swap places. A chain keeps "
                 "to one order, and would find only that order's share of the evidence. Give "
                 "them a prior that orders them, such as one on the first and on positive gaps."
             )
+
+
+def _swaps(values: Arrays, pairs: list[tuple[str, str]]) -> Iterator[Arrays]:
+    """Ways that two components might change places: as entries of sites, as sites, or both."""
+    entries: list[Arrays] = [{}]
+    for length in {n for each in values.values() for n in each.shape if 1 < n <= _MOST_COMPONENTS}:
+        order = np.r_[1, 0, 2:length]
+        holders = {name: each for name, each in values.items() if length in each.shape}
+        entries.append({k: v.take(order, v.shape.index(length)) for k, v in holders.items()})
+    for count in range(min(len(pairs), 4) + 1):
+        for chosen in combinations(pairs, count):
+            moved = {new: values[old] for pair in chosen for new, old in (pair, pair[::-1])}
+            if len(moved) == 2 * count:
+                yield from filter(None, (each | moved for each in entries))
 
 
 def _refuse_flat(name: str, distribution: Any) -> None:

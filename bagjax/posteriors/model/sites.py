@@ -57,6 +57,11 @@ class Sites:
     #: For each site, the data that it takes to draw or compute it, leaving aside its own `obs`.
     needs: dict[str, frozenset[str]]
 
+    @property
+    def computed(self) -> dict[str, Shape]:
+        """The deterministic sites."""
+        return {name: shape for name, shape in self.reported.items() if name not in self.latent}
+
     def shape(self, name: str) -> Shape:
         return self.observed[name].shape if name in self.observed else self.reported[name]
 

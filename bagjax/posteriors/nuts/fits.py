@@ -17,7 +17,7 @@ from bagjax.posteriors.nuts.sampling import MOST_GRADIENTS, default_draws, plann
 from bagjax.posteriors.nuts.warmup import ROUGH_STEP, full_warmup, lockstep_depth, short_warmup
 from bagjax.resample import random_stream
 
-_MOST_R_HAT = 1.05
+MOST_R_HAT = 1.05
 
 
 def replicates(
@@ -128,7 +128,7 @@ def fit_standard(
 
 
 def _disagree(solutions: execute.Solutions) -> bool:
-    return bool(mixing(solutions["unconstrained"]).r_hat.max() > _MOST_R_HAT)
+    return bool(mixing(solutions["unconstrained"]).r_hat.max() > MOST_R_HAT)
 
 
 def _second_try(posterior: NutsPosterior, states: State) -> NutsPosterior:

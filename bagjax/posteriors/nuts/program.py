@@ -146,19 +146,10 @@ class Program:
     def _call(self, function: Callable[..., Any], static: tuple, *arguments: Any) -> Any:
         arguments = (self.arrays, *arguments)
         key = function.__name__, static, self.density.fingerprint, self.lanes, self.lockstep
-
-        one_kernel = (
-            function == self._advance and self.device.platform == "cpu" and not self.lockstep
-        )
-
-        def lower() -> Any:
-            if one_kernel:
-                return runtime.lower_as_one_kernel(function, *arguments)
-            return jax.jit(partial(function, *static)).lower(*arguments)
-
+        small_steps = function == self._advance and not self.lockstep
+        function = partial(function, *static) if static else function
         with runtime.precision(self.precision):
-            found = runtime.compiled((key, self.precision), lower, self.device)(*arguments)
-        return found[1] if one_kernel else found
+            return runtime.run((key, self.precision), function, self.device, arguments, small_steps)
 
     def _padded(self, tree: Any, idle: bool = False) -> Any:
         """Fill the unused lanes with copies of the last chain, and cast to the precision."""

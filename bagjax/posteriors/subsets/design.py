@@ -71,6 +71,8 @@ class Encoding:
         return found
 
     def new_table(self, X: Any) -> pd.DataFrame:
+        one_row = isinstance(X, pd.Series) and set(self.inputs) <= set(map(str, X.index))
+        X = X.to_frame().T.infer_objects() if one_row else X
         table = as_table(X)
         if not isinstance(X, pd.DataFrame | Mapping) and table.shape[1] == len(self.inputs):
             return table.set_axis(self.inputs, axis=1)
