@@ -4,6 +4,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from bagjax import theory as theory
     from bagjax.checkpoint import CheckpointWarning as CheckpointWarning
     from bagjax.checks import ConvergenceWarning as ConvergenceWarning
     from bagjax.formulas.formula import formula as formula
@@ -60,10 +61,12 @@ _HOMES = {
     "preview": "verbs.preview",
     "select": "verbs.select",
 }
-__all__ = list(_HOMES)
+__all__ = [*_HOMES, "theory"]
 
 
 def __getattr__(name: str) -> Any:
+    if name == "theory":
+        return import_module("bagjax.theory")
     if name not in _HOMES:
         raise AttributeError(f"module 'bagjax' has no attribute {name!r}")
     return getattr(import_module(f"bagjax.{_HOMES[name]}"), name)

@@ -31,7 +31,7 @@ def main(arguments: list[str] | None = None) -> None:
     except KeyboardInterrupt:
         sys.exit("Stopped. Run the same command to go on.")
     claims = pd.DataFrame(study.claims)
-    print(claims.to_string(index=False))
+    print(claims.to_string(index=False, float_format="{:g}".format))
     print(
         f"{claims['holds'].sum()} of {len(claims)} claims hold. "
         f"Wrote {options.out} in {time.perf_counter() - start:.0f} s."

@@ -2,6 +2,7 @@
 
 import hashlib
 import os
+from functools import cache
 from pathlib import Path
 
 import pandas as pd
@@ -64,6 +65,7 @@ def path(name: str) -> Path:
         ) from error
 
 
+@cache
 def table(name: str) -> pd.DataFrame:
     """One of `VALUES`. A regression's response is its last column."""
     found = _READERS[name]()

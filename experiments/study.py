@@ -45,6 +45,11 @@ def generator(seed: int, *labels: Any) -> np.random.Generator:
     return np.random.default_rng([seed, *repr(labels).encode()])
 
 
+def estimate(values: pd.Series) -> tuple[float, float]:
+    """A mean, and its standard error."""
+    return values.mean(), values.astype(float).sem()
+
+
 def share_error(share: float, count: int) -> float:
     return float(np.sqrt(share * (1 - share) / count))
 
