@@ -1,6 +1,6 @@
 """The saved form of a result: a ZIP archive of one JSON document and plain NumPy arrays.
 
-Nothing in it is pickled, so loading never runs code. docs/results.md describes the format.
+Nothing in it is pickled, so loading never runs code. docs/format.md describes the format.
 """
 
 import json

@@ -8,7 +8,7 @@ import numpyro
 import numpyro.distributions as dist
 import pandas as pd
 from numpyro.infer import MCMC, NUTS
-from scipy import special, stats
+from scipy import special
 
 import bagjax
 from bagjax.diagnose import mixing
@@ -39,9 +39,10 @@ def exact_regression(X, y, counts):
     for w in counts:
         precision = X.T * w @ X + np.eye(X.shape[1])
         beta = np.linalg.solve(precision, X.T * w @ y)
-        noise = stats.invgamma(2 + w.sum() / 2, scale=1 + (w @ y**2 - beta @ precision @ beta) / 2)
-        means.append([*beta, noise.mean()])
-        variances.append([*noise.mean() * np.diag(np.linalg.inv(precision)), noise.var()])
+        shape = 2 + w.sum() / 2
+        noise = (1 + (w @ y**2 - beta @ precision @ beta) / 2) / (shape - 1)
+        means.append([*beta, noise])
+        variances.append([*noise * np.diag(np.linalg.inv(precision)), noise**2 / (shape - 2)])
     return np.array(means), np.array(variances)
 
 

@@ -294,6 +294,14 @@ class Doubled(dist.Normal):
         return super().log_prob(value) + np.log(2)
 
 
+def _scalar_components(y):
+    means = [sample(name, dist.Normal(0, 3)) for name in ("first", "second")]
+    scales = [sample(name, dist.HalfNormal(2)) for name in ("narrow", "wide")]
+    share = sample("share", dist.Uniform())
+    mixing = dist.Categorical(jnp.stack([share, 1 - share]))
+    sample("y", dist.MixtureGeneral(mixing, list(map(dist.Normal, means, scales))), obs=y)
+
+
 def _two_shares(y):
     components, w = (
         dist.Normal(sample("mu", dist.Normal().expand([2]))),
@@ -354,6 +362,7 @@ REFUSED = {
     ),
     "own likelihood": (lambda y: sample("y", Doubled(), obs=y), "does not integrate to 1"),
     "w and 1 - w": (_two_shares, "can swap places"),
+    "scalar components": (_scalar_components, "'first', 'second'.* can swap places"),
     "mixture": (_mixture, "can swap places"),
 }
 

@@ -149,9 +149,8 @@ def test_growing_to_a_monte_carlo_error():
     fit = bag(regression, regression_data(), num_bootstraps=5, target_mcse=0.05)
     summary = fit.summary()
     assert (summary["mcse_mean"] <= 0.05 * summary["sd"]).all()
-    # The error of a mean is sd_between over root B.
-    needed = (summary["sd_between"] / summary["sd"] / 0.05).max() ** 2
-    assert needed <= fit.num_bootstraps < 2 * needed
+    # A plain mean's error is sd_between over root B, and control variates need fewer than that.
+    assert 20 <= fit.num_bootstraps < (summary["sd_between"] / summary["sd"] / 0.05).max() ** 2
     with pytest.warns(bagjax.ConvergenceWarning, match="Raise max_bootstraps"):
         capped = fit.extend(
             target_mcse=0.001, max_bootstraps=fit.num_bootstraps + 3, progress=False

@@ -2,7 +2,6 @@
 
 import json
 
-import jax.numpy as jnp
 import numpy as np
 import numpyro
 import numpyro.distributions as dist
@@ -10,6 +9,7 @@ import pytest
 from numpyro.distributions import constraints
 
 from benchmarks import models
+from benchmarks.controls import gauss_mix
 from tests.support import assert_same_posteriors, bag, flat, numpyro_draws, repeat_rows
 
 pytestmark = pytest.mark.usefixtures("data_folder")
@@ -45,15 +45,6 @@ def kilpisjarvi(x, y):
     beta = numpyro.sample("beta", dist.Normal(0, 1 / 30))
     sigma = numpyro.sample("sigma", flat_prior(constraints.positive))
     numpyro.sample("y", dist.Normal(alpha + beta * x, sigma), obs=y)
-
-
-def gauss_mix(y):
-    mu = numpyro.sample("mu", flat_prior(constraints.ordered_vector, (2,)))
-    numpyro.factor("mu_prior", dist.Normal(0, 2).log_prob(mu))
-    sigma = numpyro.sample("sigma", dist.HalfNormal(2).expand([2]))
-    theta = numpyro.sample("theta", dist.Beta(5, 5))
-    mixing = dist.Categorical(jnp.stack([theta, 1 - theta]))
-    numpyro.sample("y", dist.MixtureSameFamily(mixing, dist.Normal(mu, sigma)), obs=y)
 
 
 def eight_schools(y, sigma):

@@ -8,6 +8,7 @@ from bagjax.diagnose import mixing
 @pytest.mark.parametrize("seed", range(3))
 def test_reductions_are_those_of_the_pooled_draws(seed, monkeypatch):
     monkeypatch.setattr(reduce, "_VALUES_AT_ONCE", 2000)  # Several blocks, across sites.
+    monkeypatch.setattr(reduce, "_MOST_WITHOUT_COMPILING", seed * 2**30)
     rng = np.random.default_rng(seed)
     shape = tuple(rng.integers(5, 30, 2))
     sites = [1e9 + rng.gamma(2, size=shape), rng.normal(size=(*shape, 2, 7)), np.ones(shape)]

@@ -16,8 +16,8 @@ LABELS = ["variance", "sigma", "beta[0]", "beta[1]", "beta[2]"]
 
 
 def test_summary(regression_fit):
-    for fit in (regression_fit, regression_fit.standard):
-        summary = fit.summary(level=0.5)
+    for fit, keywords in ((regression_fit, {"plain": True}), (regression_fit.standard, {})):
+        summary = fit.summary(level=0.5, **keywords)
         pooled = flat(fit.draws).reshape(-1, 5)
         assert summary.index.tolist() == LABELS
         np.testing.assert_allclose(summary["mean"], pooled.mean(0))
@@ -33,7 +33,9 @@ def test_covariance(regression_fit):
     summary = regression_fit.summary()
     pd.testing.assert_frame_equal(total, within + between)
     np.testing.assert_allclose(np.diag(between), summary["sd_between"] ** 2)
-    np.testing.assert_allclose(total, np.cov(flat(regression_fit.draws).reshape(-1, 5).T, ddof=0))
+    np.testing.assert_allclose(np.diag(total), summary["sd"] ** 2)
+    plain = replace(regression_fit, controls=None).covariance().total
+    np.testing.assert_allclose(plain, np.cov(flat(regression_fit.draws).reshape(-1, 5).T, ddof=0))
 
 
 def test_plot_draws_both_intervals(regression_fit):
@@ -50,7 +52,7 @@ def test_a_site_name_stays_text_in_a_plot(regression_fit):
     def renamed(fit):
         return replace(fit, draws={r"$\broken{$": fit.draws["sigma"]})
 
-    fit = replace(renamed(regression_fit), standard=renamed(regression_fit.standard))
+    fit = replace(renamed(regression_fit), standard=renamed(regression_fit.standard), controls=None)
     image = io.BytesIO()
     fit.plot().savefig(image, format="png")
     assert image.tell() > 0
@@ -69,7 +71,7 @@ def test_replicates_are_not_exported_as_chains(regression_fit, tmp_path):
     arviz = pytest.importorskip("arviz")
     data = arviz.from_datatree(tree) if arviz.__version__.startswith("0.") else tree
     found = arviz.summary(data, kind="stats", round_to=8)["mean"].astype(float)
-    np.testing.assert_allclose(found[LABELS], regression_fit.summary()["mean"], atol=1e-6)
+    np.testing.assert_allclose(found[LABELS], regression_fit.summary(plain=True)["mean"], atol=1e-6)
     tree.to_netcdf(tmp_path / "fit.nc", engine="h5netcdf")
 
 

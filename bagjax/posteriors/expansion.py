@@ -32,11 +32,10 @@ class Moments:
 
     @classmethod
     def of(cls, influence: Influence, resampler: Resampler) -> "Moments":
-        _, slopes, leverages = influence
+        _, slopes, leverages, _ = influence
         if not np.isfinite(slopes + leverages).all():
             raise ValueError("The model has no finite density at its posterior mean. Bag it.")
-        # They add up to more where a unit's own effects, which were held fixed, would give way.
-        both = np.hstack([slopes, leverages / leverages.sum(0).clip(1)])
+        both = np.hstack([slopes, leverages])
         pulls, changes = np.split(resampler.sums(both) - both.sum(0), 2, axis=1)
         # A data set of another size scales the precision that the data give, but not the prior's.
         usual = np.split((resampler.size / resampler.num_units - 1) * both.sum(0), 2)
@@ -70,7 +69,8 @@ class Moments:
 class Expansion:
     """Of a model's log evidence (Spencer and Miller), in coordinates that whiten its posterior."""
 
-    influence: Influence
+    #: A row for each unit: its log likelihood, its share of the precision, and then its slopes.
+    table: np.ndarray
     log_evidence: float
 
     @staticmethod
@@ -89,22 +89,25 @@ class Expansion:
         """`draws` are unconstrained, and shaped (draw, coordinate)."""
         whitened = np.linalg.svd(standardised(draws)[0], full_matrices=False).U
         found = job.influence(resampler, draws, whitened * np.sqrt(len(draws)))
-        return cls(found, log_evidence)
+        # The curvature corrects the draws' own estimate of the posterior's width. One share for all
+        # directions is steadier than one for each, and alike in models that are alike.
+        share = found.leverages.sum(1) / max(job.dimension, 1)
+        slopes = found.slopes / np.sqrt(found.curvature)
+        return cls(np.column_stack([found.terms, share, slopes]), log_evidence)
 
 
 def log_evidences(
     expansions: Sequence[Expansion], resampler: Resampler
 ) -> tuple[np.ndarray, np.ndarray]:
     """To first and to second order in the counts, each shaped (replicate, model)."""
-    tables = [np.column_stack(each.influence) for each in expansions]
+    tables = [each.table for each in expansions]
     together = np.hstack(tables)
     changes = resampler.sums(together) - together.sum(0)
     ends = np.cumsum([table.shape[1] for table in tables])[:-1]
     first, second = [], []
     for each, change in zip(expansions, np.split(changes, ends, axis=1), strict=True):
-        slopes, leverages = np.split(change[:, 1:], 2, axis=1)
         # Their variance term is the start of this normal integral, which also holds far from M = N.
-        precision = np.maximum(1 + leverages, _LEAST_PRECISION)
+        precision = np.maximum(1 + change[:, 1:2], _LEAST_PRECISION)
         first.append(each.log_evidence + change[:, 0])
-        second.append(first[-1] + (slopes**2 / precision - np.log(precision)).sum(1) / 2)
+        second.append(first[-1] + (change[:, 2:] ** 2 / precision - np.log(precision)).sum(1) / 2)
     return np.column_stack(first), np.column_stack(second)

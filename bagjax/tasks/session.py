@@ -2,8 +2,9 @@
 
 import os
 import warnings
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -52,17 +53,21 @@ class _Checked(Exception):
     """A verb has checked all that it can, and would now begin its work."""
 
 
-class _NoWork:
+class NoWork:
+    """An executor that stops a verb at its first piece of work."""
+
     def submit(self, *_: Any) -> None:
         raise _Checked
+
+    @classmethod
+    def check(cls, verb: Callable[..., Any]) -> None:
+        with suppress(_Checked):
+            verb(executor=cls())
 
 
 def check(config: Config) -> None:
     """Raise the error that running the config would, short of sampling."""
-    try:
-        call_verb(config, executor=_NoWork())
-    except _Checked:
-        return
+    NoWork.check(partial(call_verb, config))
 
 
 def _connect(address: str) -> Any:

@@ -16,7 +16,7 @@ from bagjax.posteriors.model.effects import Family
 _MOST_QUANTITIES, _MOST_VALUES = 256, 2**26
 #: In posterior sds.
 _STEP = 0.01
-_MOST_RUNS = 1000
+_MOST_RUNS, _LEAST_CURVATURE = 1000, 0.7
 
 
 class Influence(NamedTuple):
@@ -25,6 +25,8 @@ class Influence(NamedTuple):
     terms: np.ndarray  #: The log likelihood.
     slopes: np.ndarray  #: (unit, quantity)
     leverages: np.ndarray  #: Its share of each quantity's posterior precision.
+    #: By quantity, with the prior's. It would be 1 for a normal posterior and endless draws.
+    curvature: np.ndarray
 
 
 def affordable(sizes: dict[str, int], num_units: int) -> list[str]:
@@ -59,7 +61,7 @@ def influence(
     def at(position: np.ndarray) -> np.ndarray:
         return _by_unit(density, families, density.unflatten(position))
 
-    terms, (up, down) = 0.0, np.zeros((2, len(steps), density.units.count))
+    terms, (up, down) = 0.0, np.zeros((2, len(steps), density.units.count + 1))
     with np.errstate(invalid="ignore"):
         for point in points:
             terms += at(point)
@@ -67,11 +69,15 @@ def influence(
                 up[number] += at(point + step)
                 down[number] += at(point - step)
         scale = len(points) * _STEP
-        slopes, leverages = (up - down) / (2 * scale), (2 * terms - up - down) / (scale * _STEP)
-    return Influence(np.asarray(terms) / len(points), slopes.T, leverages.T)
+        slopes, bends = (up - down).T / (2 * scale), (2 * terms - up - down).T / (scale * _STEP)
+        curvature = bends.sum(0).clip(_LEAST_CURVATURE)
+        return Influence(
+            np.asarray(terms)[1:] / len(points), slopes[1:], bends[1:] / curvature, curvature
+        )
 
 
 def _by_unit(density: Density, families: list[Family], point: Arrays) -> np.ndarray:
+    """The log density that belongs to no unit, and then each unit's."""
     weighting, units = density.weighting, density.units
     terms = weighting.binding.terms(point)
     parts = [(terms.log_probs[k], axis, units.of_row) for k, axis in weighting.rows.sites.items()]
@@ -82,4 +88,5 @@ def _by_unit(density: Density, families: list[Family], point: Arrays) -> np.ndar
         if values.shape[axis : axis + 1] == unit.shape:
             sums = np.moveaxis(values, axis, 0).reshape(len(unit), -1).sum(1)
             total += np.bincount(unit + 1, sums, len(total))
-    return total[1:]
+    total[0] = sum(each.sum() for each in terms.log_probs.values()) - total[1:].sum()
+    return total

@@ -165,4 +165,5 @@ def _as_numbers(value: Any) -> np.ndarray | None:
         return None
     if array.dtype.kind in "iu" and array.itemsize < 4:  # Relabelled groups may need more room.
         return array.astype(np.int32)
-    return array.astype(float, copy=False) if array.dtype.kind == "f" else array
+    # JAX remembers an array, by its identity, in the precision that the user's own code gave it.
+    return (array.astype(float, copy=False) if array.dtype.kind == "f" else array).view()

@@ -1,0 +1,171 @@
+"""Control variates: exact moments of the counts, calibrated weights, and what a fit gains."""
+
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import numpyro
+import numpyro.distributions as dist
+import pandas as pd
+import pytest
+from scipy import special, stats
+
+import bagjax
+from bagjax import reduce
+from bagjax.resample import Resampling
+from tests.support import (
+    average,
+    bag,
+    exact_regression,
+    regression,
+    regression_data,
+    regression_evidence,
+)
+
+SCHEMES = {
+    "rows": {},
+    "few rows": {"bootstrap_size": "0.5N"},
+    "strata": {"strata": np.arange(120) ** 2 % 5, "bootstrap_size": 101},
+    "blocks": {"block_length": 7},
+    "blocks in strata": {"block_length": 4, "strata": np.arange(120) > 50, "bootstrap_size": 101},
+    "clusters": {"clusters": np.arange(120) ** 2 % 113},
+}
+
+
+@pytest.mark.parametrize("scheme", SCHEMES)
+def test_the_moments_of_the_counts_are_exact(scheme):
+    resampler = Resampling(4000, **SCHEMES[scheme]).over(120)
+    walk = np.random.default_rng(0).normal(size=(resampler.num_units, 2)).cumsum(0)
+    centred, covariance = resampler.spread(walk)
+    z = resampler.sums(centred) @ np.linalg.inv(np.linalg.cholesky(covariance)).T
+    for values in (*z.T, *(z**2 - 1).T, z.prod(1)):
+        assert abs(values.mean()) < 4 * stats.sem(values)
+
+
+def repeats(mean_of, controls, count=800):
+    """Summaries, with and without controls, of many bags whose replicates have these means."""
+    rng = np.random.default_rng(0)
+    linear = controls(rng, (100, 1, count))
+    draws = mean_of(linear, rng) + rng.normal(size=(100, 100, count))
+    found = (reduce.marginals([draws], [0.05], each) for each in (linear[:, 0].T, None))
+    return [
+        {
+            "mean": (each.mean, each.mean_error),
+            "sd": (np.sqrt(each.within + each.between), each.sd_error),
+            "lower": (each.quantiles[:, 0], each.quantile_errors[:, 0]),
+        }
+        for each in found
+    ]
+
+
+def normal(rng, shape):
+    return rng.normal(size=shape)
+
+
+def test_good_controls_gain_much_and_their_errors_are_calibrated():
+    found, plain = repeats(lambda linear, _: 2 * linear + 0.2 * linear**2, normal)
+    grid = stats.norm.ppf((np.arange(4000) + 0.5) / 4000)
+    ends = np.linspace(-5, 0, 2001)
+    below = special.ndtr(ends[:, None] - 2 * grid - 0.2 * grid**2).mean(1)
+    truths = {"mean": 0.2, "sd": np.sqrt(5.08), "lower": np.interp(0.05, below, ends)}
+    for name, gain in {"mean": 10, "sd": 2, "lower": 1.5}.items():
+        (estimate, error), usual = found[name], plain[name][0]
+        spread = np.sqrt(np.mean((estimate - truths[name]) ** 2))
+        assert usual.std() > gain * spread
+        assert np.sqrt(np.mean(error**2)) / spread == pytest.approx(1, abs=0.25)
+
+
+@pytest.mark.parametrize(
+    ("mean_of", "controls"),
+    [
+        (lambda linear, rng: rng.normal(size=linear.shape), normal),
+        (lambda linear, rng: linear / 4 + rng.standard_t(5, linear.shape), normal),
+        (
+            lambda linear, _: linear,
+            lambda rng, shape: (rng.poisson(0.02, shape) - 0.02) / 0.02**0.5,
+        ),
+    ],
+    ids=["useless", "weak", "of a rare event"],
+)
+def test_poor_controls_do_no_harm(mean_of, controls):
+    found, plain = repeats(mean_of, controls)
+    for name in ("mean", "sd"):
+        truth = plain[name][0].mean()
+        excess = (found[name][0] - truth) ** 2 - (plain[name][0] - truth) ** 2
+        assert excess.mean() < 4 * stats.sem(excess)
+
+
+def test_moments_and_quantiles_are_of_one_mixture():
+    rng = np.random.default_rng(1)
+    linear = rng.normal(size=40)
+    draws = rng.lognormal(linear[:, None], 0.3, (40, 30))
+    found = reduce.marginals([draws], [0.1, 0.9], linear[None])
+    weights = np.broadcast_to(found.weights.T / 30, draws.shape)
+    assert 0 < weights.min() < 0.9 * weights.max()
+    assert found.mean[0] == pytest.approx(np.sum(weights * draws))
+    assert (found.within + found.between)[0] == pytest.approx(
+        np.sum(weights * (draws - found.mean) ** 2)
+    )
+    shares = [weights[draws <= end].sum() for end in found.quantiles[0]]
+    np.testing.assert_allclose(shares, [0.1, 0.9], atol=2 * weights.max())
+
+
+@pytest.mark.parametrize("scheme", SCHEMES)
+def test_a_fit_is_as_accurate_as_it_says_and_better_than_plain(scheme):
+    data = regression_data()
+    fit = bag(regression, data, **SCHEMES[scheme]).derive(sum=lambda p: p["beta"].sum())
+    many = replace(fit.resampler, num_bootstraps=6000, seed=1).table()
+    means, variances = exact_regression(**data, counts=many[:, fit.job.units.of_row])
+    found, plain = (fit.summary(["beta", "variance", "sum"], plain=each) for each in (False, True))
+    for name in ("mean", "sd"):
+        truth = means.mean(0) if name == "mean" else np.sqrt(variances.mean(0) + means.var(0))
+        error = np.hypot(found[f"mcse_{name}"], plain[f"mcse_{name}"] / 60**0.5)[:4]
+        assert (abs(found[name][:4] - truth) < 4 * error).all()
+    assert (plain["mcse_mean"] > 2 * found["mcse_mean"]).all()
+    pd.testing.assert_frame_equal(fit.summary("beta"), found[:3])
+
+
+def test_units_with_effects_of_their_own_are_controlled_too():
+    def schools(y):
+        mu = numpyro.sample("mu", dist.Normal(0, 5))
+        with numpyro.plate("schools", len(y)):
+            numpyro.sample("y", dist.Normal(numpyro.sample("theta", dist.Normal(mu))), obs=y)
+
+    y = np.random.default_rng(0).normal(0, 3, 40)
+    fit, precision = bag(schools, {"y": y}), 1 / 25 + 20
+    found, plain = fit.summary().loc["mu"], fit.summary(plain=True).loc["mu"]
+    assert abs(found["mean"] - y.sum() / 2 / precision) < 4 * found["mcse_mean"]
+    assert abs(found["sd"] - np.sqrt(precision + 10 * y.var()) / precision) < 4 * found["mcse_sd"]
+    assert plain["mcse_mean"] > 4 * found["mcse_mean"]
+
+
+def test_your_own_counts_are_mixed_equally(regression_fit):
+    fit = bag(regression, regression_data(), counts=regression_fit.counts)
+    pd.testing.assert_frame_equal(fit.summary(), fit.summary(plain=True))
+
+
+def test_adjusted_weights():
+    data = regression_data()
+    noise = np.random.default_rng(1).normal(size=(2, 120))
+    designs = [np.column_stack([data["X"][:, :2], data["X"][:, 2] + each / 2]) for each in noise]
+    found = average(
+        {str(k): (regression, {"X": X}) for k, X in enumerate(designs)}, {"y": data["y"]}
+    )
+    many = replace(found.resampler, num_bootstraps=3000, seed=1).table()
+    exact = special.expit(np.subtract(*(regression_evidence(X, data["y"], many) for X in designs)))
+    row = found.summary().iloc[0]
+    assert abs(row["adjusted"] - exact.mean()) < 4 * np.hypot(
+        row["adjusted_mcse"], stats.sem(exact)
+    )
+    assert row["mcse"] > 2 * row["adjusted_mcse"]
+    assert found.summary()["adjusted"].sum() == pytest.approx(1)
+
+
+@pytest.mark.parametrize("kind", ["bag", "average"])
+def test_format_version_3_still_opens(kind):
+    """The files are never remade."""
+    folder = Path(__file__).parent / "saved"
+    expected = pd.read_csv(folder / f"v3-{kind}.csv", index_col=0)
+    np.testing.assert_allclose(
+        bagjax.load(folder / f"v3-{kind}.bagjax").summary()[expected.columns], expected
+    )
