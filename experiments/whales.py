@@ -54,7 +54,8 @@ def _fit(study: Study, name: str, size: str) -> Any:
     settings, (model, part) = study.settings, name.split()
     half = "" if part == "all" else f"-split-{part[1]}-of-2"
     path = data.path(f"whales/whale14s{'AA' if model == 'mtmam' else 'Nuc'}{half}.nex")
-    keywords = {"num_bootstraps": settings["num_bootstraps"], "bootstrap_size": size}
+    keywords = {key: settings[key] for key in ("num_bootstraps", "max_generations")}
+    keywords["bootstrap_size"] = size
     if model == "mixed":
         keywords |= settings["mrbayes"]
         longest = keywords.pop("standard_generations")

@@ -131,6 +131,16 @@ def test_a_level_absent_from_a_replicate_has_its_prior():
     assert_exact(fit.draws["mu"], variances * 100 * (fit.counts * y @ member), variances)
 
 
+def test_few_draws_of_many_parameters_do_not_fail_by_chance():
+    def model(y):
+        numpyro.sample("spare", dist.Normal().expand([500]))
+        numpyro.sample("y", dist.Normal(numpyro.sample("mu", dist.Normal())), obs=y)
+
+    fit = bag(model, {"y": np.arange(9.0)}, num_bootstraps=6, num_draws=40, num_chains=2)
+    assert fit.draws["spare"].shape == (6, 40, 500)
+    assert (fit.diagnostics["attempts"] == 1).all()
+
+
 def funnel(y):
     scale = numpyro.sample("scale", dist.LogNormal(0, 5))
     effects = numpyro.sample("effects", dist.Normal(0, scale).expand([4]))

@@ -13,7 +13,7 @@ simulated:
 held_out: 0.2  # Of the real communities, and then of the other communities' births.
 priors: {coefficient: "Normal(0, 10)", sd: "Uniform(0, 100)"}
 num_bootstraps: 100
-sampler: {target_ess: 40, num_draws: 100}
+sampler: {target_ess: 50}
 rival_replicates: 500
 concentration: 10  # The posterior bootstrap's prior is worth so many communities.
 # Read off the paper's figure, for the misspecified case.
@@ -23,5 +23,5 @@ quick:
   data: [misspecified]
   simulated: {communities: 20, mothers: 4}
   num_bootstraps: 2
-  sampler: {target_ess: 20, num_draws: 50, num_chains: 2, num_standard_draws: 100}
+  sampler: {target_ess: 20, num_chains: 2, num_standard_draws: 100}
   rival_replicates: 10

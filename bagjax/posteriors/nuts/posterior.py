@@ -71,13 +71,17 @@ class NutsPosterior:
         else:
             chains.max_depth = self.lockstep_depth if self.lockstep else MAX_TREE_DEPTH
             self.warm_up(chains)
-        iterations = np.full(len(chains.keys), max(self.iterations, self.num_draws))
+        checked = sampling.draws_to_check(self.density.dimension, self.num_draws, self._target_ess)
+        iterations = np.full(len(chains.keys), max(self.iterations, checked))
         wanted = self.evidence is not None
-        result = sampling.begin(chains, chains.everyone, self.num_draws, iterations, wanted)
+        result = sampling.begin(chains, chains.everyone, checked, iterations, wanted)
         chains.max_depth = MAX_TREE_DEPTH
         self._finish(chunk, chains, result)
 
-        draws = chains.program.values(chains.rows, result.draws, self.reported)
+        kept = result.draws
+        if checked > self.num_draws:
+            kept = kept[:, np.arange(self.num_draws) * checked // self.num_draws]
+        draws = chains.program.values(chains.rows, kept, self.reported)
         faults = sampling.faults(result, self._target_ess)
         faults["not finite"] = not_finite(draws, len(chains.keys))
         statistics = {
@@ -97,7 +101,7 @@ class NutsPosterior:
                 chains, result, np.any(list(faults.values()), axis=0)
             )
         if self.keep_state:
-            solved |= {"state": chains.state, "unconstrained": result.draws}
+            solved |= {"state": chains.state, "unconstrained": kept}
         return solved
 
     @property

@@ -13,6 +13,7 @@ from bagjax.posteriors.nuts.kernel import STRETCH
 #: A chain stops once it has run this many times the draws that it keeps.
 _MOST_THINNING = 10
 _MOST_R_HAT = 1.1
+_FEW = 30
 #: A chain that fails after so many gradients is not rerun: that would take hours and seldom help.
 MOST_GRADIENTS = 250_000
 
@@ -39,6 +40,11 @@ def default_draws(dimension: int, target_ess: int) -> int:
     """
     log = math.log(dimension)
     return 10 * round(max(1.15 * target_ess + 25 * log + 4 * log**2, 1.6 * target_ess) / 10)
+
+
+def draws_to_check(dimension: int, num_draws: int, target_ess: int) -> int:
+    """From few draws of many coordinates, the worst would fail its checks by chance alone."""
+    return num_draws if dimension <= _FEW else max(num_draws, default_draws(dimension, target_ess))
 
 
 def planned_iterations(ess: np.ndarray, iterations: np.ndarray, draws: int, target_ess: int) -> int:
