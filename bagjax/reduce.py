@@ -11,8 +11,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from bagjax import runtime
-from bagjax.calibration import Calibration
+from bagjax import calibration, runtime
 
 _VALUES_AT_ONCE, _MOST_WITHOUT_COMPILING = 2**18, 2**26
 
@@ -28,6 +27,13 @@ class Marginals(NamedTuple):
     weights: Any  #: Of the replicates.
     quantiles: Any
     quantile_errors: Any
+
+
+class Linear(NamedTuple):
+    """Control variates: approximations to the replicates' means, less their expectation."""
+
+    values: np.ndarray  #: (quantity, replicate)
+    root: np.ndarray  #: (quantity, any): times its transpose, their covariance over all counts.
 
 
 class ModelWeights(NamedTuple):
@@ -51,12 +57,9 @@ def log_sum(values: np.ndarray, axis: int) -> np.ndarray:
 
 
 def marginals(
-    sites: Sequence[np.ndarray], probabilities: Sequence[float], controls: np.ndarray | None = None
+    sites: Sequence[np.ndarray], probabilities: Sequence[float], linear: Linear | None = None
 ) -> Marginals:
-    """Reduce arrays of draws shaped (replicate, draw, ...), a block of quantities at a time.
-
-    `controls`, shaped (quantity, replicate), are linear approximations of the replicates' means.
-    """
+    """Reduce arrays of draws shaped (replicate, draw, ...), a block of quantities at a time."""
     columns = [site.reshape(*site.shape[:2], -1) for site in sites]
     places = [(site, j) for site in columns for j in range(site.shape[2])]
     replicates, draws = columns[0].shape[:2]
@@ -66,46 +69,58 @@ def marginals(
     def reduce_block(start: int) -> Marginals:
         block = np.zeros((width, replicates, draws))
         _fill(block, places[start : start + width])
-        linear = np.zeros((width, replicates))
-        if controls is not None:
-            linear[: len(places) - start] = controls[start : start + width]
+        rows = np.arange(start, start + width).clip(max=len(places) - 1)
+        own = linear and Linear(linear.values[rows], linear.root[rows])
         with np.errstate(invalid="ignore", over="ignore"):
-            return _marginals(block, linear, np.asarray(probabilities, float), run)
+            return _marginals(block, own, np.asarray(probabilities, float), run)
 
     with ThreadPoolExecutor(runtime.num_cores()) as pool:
         pieces = list(pool.map(reduce_block, range(0, len(places), width)))
     return Marginals(*(np.concatenate(part)[: len(places)] for part in zip(*pieces, strict=True)))
 
 
-def covariances(draws: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+def covariances(draws: np.ndarray, linear: Linear | None = None) -> tuple[np.ndarray, np.ndarray]:
     """The covariance within and between replicates of draws shaped (replicate, draw, quantity)."""
-    means = draws.mean(1, dtype=float)
-    inside = (draws - means[:, None]).reshape(-1, draws.shape[2])
-    across = means - means.mean(0)
-    return inside.T @ inside / len(inside), across.T @ across / len(across)
+
+    def covariance(values: np.ndarray) -> np.ndarray:
+        offsets = (values - values.mean(-2, float, keepdims=True)).reshape(-1, values.shape[-1])
+        return offsets.T @ offsets / len(offsets)
+
+    between = covariance(draws.mean(1, dtype=float))
+    if linear:
+        between += linear.root @ linear.root.T - covariance(linear.values.T)
+    return covariance(draws), between
 
 
 def _marginals(
-    draws: np.ndarray, linear: np.ndarray, probabilities: np.ndarray, run: Callable[..., Any]
+    draws: np.ndarray, linear: Linear | None, probabilities: np.ndarray, run: Callable[..., Any]
 ) -> Marginals:
     means, variances = run(_moments, draws)
-    weighted = linear.any()
-    mixture = Calibration.of_linear(linear, means) if weighted else Calibration.equal(*means.shape)
-    mean = mixture.mean(means)
-    offsets = np.square(means - mean[:, None])
-    within, between = mixture.mean(variances), mixture.mean(offsets)
-    sd = np.sqrt(within + between)
-    quantiles = errors = np.zeros((len(draws), 0))
+    control = linear.values if linear else np.zeros_like(means)
+    known = np.square(linear.root).sum(1) if linear else 0
+    # The controls are linear in the quantity, so sums and contrasts of quantities stay right.
+    mean = (means.mean(1) - control.mean(1)).clip(means.min(1), means.max(1))
+    within, between = variances.mean(1), (means.var(1) - control.var(1) + known).clip(0)
+    sd, squares = np.sqrt(within + between), variances + np.square(means - mean[:, None])
+    errors = calibration.error(means - control), calibration.error(squares - control**2)
+
+    weights = np.full(means.shape, 1 / means.shape[1])
+    quantiles = quantile_errors = np.zeros((len(draws), 0))
     if len(probabilities):
-        quantile = _quantile_function(draws, mixture.weights if weighted else None)
+        if linear:  # The quantiles are those of a mixture that has this mean and sd.
+            gaps = np.stack([means - mean[:, None], squares - sd[:, None] ** 2], axis=2)
+            weights, regression = calibration.tilted(gaps)
+        quantile = _quantile_function(draws, weights if linear else None)
         wanted = np.broadcast_to(probabilities, (len(draws), len(probabilities)))
         quantiles = quantile(wanted)
         # A quantile is as uncertain as the share of the mixture that lies below it.
-        doubt = np.stack([mixture.error(run(_share_below, draws, q)) for q in quantiles.T], 1)
-        errors = (quantile(wanted + doubt) - quantile(wanted - doubt)) / 2
-    sd_error = mixture.error(variances + offsets) / np.where(sd > 0, 2 * sd, 1)
-    moments = mean, within, between, mixture.error(means), sd_error
-    return Marginals(*moments, mixture.weights, quantiles, errors)
+        shares = np.stack([run(_share_below, draws, each) for each in quantiles.T], axis=1)
+        if linear:
+            shares -= shares @ regression.mT @ np.stack([control, control**2], axis=1)
+        doubt = calibration.error(shares)
+        quantile_errors = (quantile(wanted + doubt) - quantile(wanted - doubt)) / 2
+    moments = mean, within, between, errors[0], errors[1] / np.where(sd > 0, 2 * sd, 1)
+    return Marginals(*moments, weights, quantiles, quantile_errors)
 
 
 def _quantile_function(

@@ -39,13 +39,17 @@ def overdispersed(rng: np.random.Generator, x: np.ndarray) -> np.ndarray:
 SETTINGS = {"heteroscedastic": (linear, heteroscedastic), "overdispersed": (poisson, overdispersed)}
 
 
-def study(name: str, data_sets: int = 200, num_bootstraps: int = 100) -> pd.DataFrame:
+def study(
+    name: str, data_sets: int = 200, num_bootstraps: int = 100, seed: int = 0
+) -> pd.DataFrame:
     model, simulate = SETTINGS[name]
-    rng, covered = np.random.default_rng(0), []
-    for seed in range(data_sets):
+    rng, covered = np.random.default_rng(seed), []
+    for number in range(data_sets):
         x = rng.normal(size=ROWS)
         data = {"x": x, "y": simulate(rng, x)}
-        fit = bagjax.bag(model, data, num_bootstraps=num_bootstraps, seed=seed, progress=False)
+        fit = bagjax.bag(
+            model, data, num_bootstraps=num_bootstraps, seed=seed + number, progress=False
+        )
         t = fit.compare("beta")
         covered.append(
             pd.DataFrame(

@@ -93,11 +93,13 @@ def _claim(study: Study, overlaps: pd.DataFrame) -> None:
     for row in overlaps.itertuples():
         widths = row.upper - row.lower, row.published_upper - row.published_lower
         standard = row.size == "standard"
+        share = row.published_lower / 100
+        usual = study.settings["standard_error"] * max(2 * np.sqrt(share * (1 - share)), 0.25)
         study.near(
             f"{row.pair}: {'standard' if standard else f'M = {row.size}'}",
             (row.published_lower + row.published_upper) / 2,
             (row.lower + row.upper) / 2,
-            study.settings["standard_error"] if standard else np.hypot(*widths) / _WIDTH,
+            usual if standard else np.hypot(*widths) / _WIDTH,
         )
 
 

@@ -3,7 +3,7 @@
 import numpy as np
 import pandas as pd
 import pytest
-from scipy import special
+from scipy import sparse, special
 
 import bagjax
 from tests.support import (
@@ -84,6 +84,20 @@ def test_a_model_has_no_weight_where_its_evidence_is_zero():
         average({name: (model, {"top": 0.0}) for name in "ab"}, {"x": X})
 
 
+def test_a_checkpoint_notices_a_change_that_few_data_sets_show(tmp_path):
+    def models(least):
+        def evidence(counts, ragged, design):
+            return float(counts.max() > least) + 0 * design.sum()
+
+        return dict.fromkeys("ab", bagjax.closed_form(log_evidence=evidence))
+
+    data = {"ragged": [X[:n] for n in range(1, 61)], "design": sparse.eye_array(60)}
+    for _ in range(2):
+        average(models(7), data, checkpoint=tmp_path)
+    with pytest.raises(ValueError, match="differs in its 'model'"):
+        average(models(8), data, checkpoint=tmp_path)
+
+
 @pytest.mark.parametrize(
     ("keywords", "data", "message"),
     [
@@ -94,6 +108,9 @@ def test_a_model_has_no_weight_where_its_evidence_is_zero():
         ({"posterior": location}, {"x": X, "z": X}, "No function takes the data entry 'z'"),
         ({"posterior": location}, {"x": X * np.nan}, "60 missing"),
         ({"posterior": lambda w, r, n, x, z: {}}, {"x": X, "z": X[:2]}, "rows="),
+        ({"posterior": lambda w, r, n, x: x.sort()}, {"x": X}, "read-only"),
+        ({"posterior": lambda w, r, n, x: location(w, np.random, n, x)}, {"x": X}, "from rng"),
+        ({"posterior": lambda w, r, n, x: {"a": np.arange(n)}}, {"x": X}, "from rng"),
         ({"posterior": lambda w, r, n, x: x}, {"x": X}, "arrays by name"),
         ({"posterior": lambda w, r, n, x: {"a": x}}, {"x": X}, "along the first axis"),
     ],

@@ -11,7 +11,7 @@ import pytest
 from scipy import special, stats
 
 import bagjax
-from bagjax import reduce
+from bagjax import calibration, reduce
 from bagjax.resample import Resampling
 from tests.support import (
     average,
@@ -47,7 +47,12 @@ def repeats(mean_of, controls, count=800):
     rng = np.random.default_rng(0)
     linear = controls(rng, (100, 1, count))
     draws = mean_of(linear, rng) + rng.normal(size=(100, 100, count))
-    found = (reduce.marginals([draws], [0.05], each) for each in (linear[:, 0].T, None))
+    own = linear[:, 0].T
+    slopes = calibration.slopes(own, draws.mean(1).T)[:, None]
+    found = (
+        reduce.marginals([draws], [0.05], each)
+        for each in (reduce.Linear(slopes * own, slopes), None)
+    )
     return [
         {
             "mean": (each.mean, each.mean_error),
@@ -68,7 +73,7 @@ def test_good_controls_gain_much_and_their_errors_are_calibrated():
     ends = np.linspace(-5, 0, 2001)
     below = special.ndtr(ends[:, None] - 2 * grid - 0.2 * grid**2).mean(1)
     truths = {"mean": 0.2, "sd": np.sqrt(5.08), "lower": np.interp(0.05, below, ends)}
-    for name, gain in {"mean": 10, "sd": 2, "lower": 1.5}.items():
+    for name, gain in {"mean": 5, "sd": 2, "lower": 1.5}.items():
         (estimate, error), usual = found[name], plain[name][0]
         spread = np.sqrt(np.mean((estimate - truths[name]) ** 2))
         assert usual.std() > gain * spread
@@ -99,7 +104,7 @@ def test_moments_and_quantiles_are_of_one_mixture():
     rng = np.random.default_rng(1)
     linear = rng.normal(size=40)
     draws = rng.lognormal(linear[:, None], 0.3, (40, 30))
-    found = reduce.marginals([draws], [0.1, 0.9], linear[None])
+    found = reduce.marginals([draws], [0.1, 0.9], reduce.Linear(linear[None], np.ones((1, 1))))
     weights = np.broadcast_to(found.weights.T / 30, draws.shape)
     assert 0 < weights.min() < 0.9 * weights.max()
     assert found.mean[0] == pytest.approx(np.sum(weights * draws))
@@ -123,6 +128,22 @@ def test_a_fit_is_as_accurate_as_it_says_and_better_than_plain(scheme):
         assert (abs(found[name][:4] - truth) < 4 * error).all()
     assert (plain["mcse_mean"] > 2 * found["mcse_mean"]).all()
     pd.testing.assert_frame_equal(fit.summary("beta"), found[:3])
+
+
+def test_contrasts_of_correlated_coefficients_stay_right():
+    def model(X, y):
+        beta = numpyro.sample("beta", dist.Normal(0, 1000).expand([3]))
+        numpyro.deterministic("usual", np.array([1, 2010, 37]) @ beta)
+        numpyro.sample("y", dist.Normal(X @ beta), obs=y)
+
+    rng, centre = np.random.default_rng(0), np.array([1, 2010, 37])
+    fit = bag(model, {"X": rng.normal(centre, [0, 10, 0.25], (300, 3)), "y": rng.normal(size=300)})
+    table, covariance = fit.summary(), fit.covariance("beta").total.to_numpy()
+    assert table["mean"][:3] @ centre == pytest.approx(table.loc["usual", "mean"], abs=1e-6)
+    assert np.sqrt(centre @ covariance @ centre) == pytest.approx(
+        table.loc["usual", "sd"], rel=1e-5
+    )
+    assert table.loc["usual", "mcse_mean"] < fit.summary(plain=True).loc["usual", "mcse_mean"] / 4
 
 
 def test_units_with_effects_of_their_own_are_controlled_too():

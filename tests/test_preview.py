@@ -4,8 +4,10 @@ import jax
 import numpy as np
 import numpyro
 import numpyro.distributions as dist
+import pandas as pd
 import pytest
 from numpyro.infer import MCMC, NUTS
+from numpyro.infer.reparam import LocScaleReparam
 from scipy import special
 
 import bagjax
@@ -54,6 +56,58 @@ def test_a_rare_level_fails_its_check():
     with pytest.warns(bagjax.ConvergenceWarning, match=r"not trust this preview of 'beta\[2\]'"):
         quick = bagjax.preview(*unseen.rare_level(200), progress=False)
     assert quick.trusted is False
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_a_rare_event_fails_its_check(seed):
+    def coin(y):
+        numpyro.sample("y", dist.Bernoulli(logits=numpyro.sample("a", dist.Normal(0, 10))), obs=y)
+
+    with pytest.warns(bagjax.ConvergenceWarning, match="not trust"):
+        bagjax.preview(coin, {"y": np.arange(200) < 4}, seed=seed, progress=False)
+
+
+def test_large_non_centred_clusters():
+    def model(group, y, groups):
+        z = numpyro.sample("z", dist.Normal().expand([groups]))
+        numpyro.sample(
+            "y", dist.Normal(numpyro.sample("mu", dist.Normal(0, 50)) + 2 * z[group]), obs=y
+        )
+
+    rng, group = np.random.default_rng(0), np.arange(800) % 40
+    y = rng.normal(rng.normal(0, 2, 40)[group])
+    data = {"group": group, "y": y, "groups": 40}
+    row = bagjax.preview(model, data, clusters="group", check=0, progress=False).summary().iloc[0]
+    assert row["sd_between"] == pytest.approx(
+        y.reshape(20, 40).mean(0).std() / 40**0.5, 3 * TOLERANCE
+    )
+
+
+def test_an_mcmc_on_pandas_with_a_handler_and_a_constant():
+    def model(x, y, shift=0.0):
+        slope = numpyro.sample("slope", dist.Normal(shift, 5))
+        numpyro.deterministic("one", jax.numpy.sin(slope) ** 2 + jax.numpy.cos(slope) ** 2)
+        numpyro.sample("y", dist.Normal(slope * jax.numpy.asarray(x), 2), obs=y)
+
+    kernel = NUTS(numpyro.handlers.reparam(model, {"slope": LocScaleReparam(0)}))
+    run = MCMC(
+        kernel,
+        num_warmup=200,
+        num_samples=500,
+        num_chains=2,
+        chain_method="vectorized",
+        progress_bar=False,
+    )
+    run.run(jax.random.key(0), pd.Series(DATA["X"][:, 1]), DATA["y"])
+    assert bagjax.preview(run, progress=False).trusted
+    # A shared entry is no argument of a run that was made without it.
+    found = bagjax.preview(
+        {"ran": run, "far": model},
+        {"x": DATA["X"][:, 1], "y": DATA["y"], "shift": 40.0},
+        check=0,
+        progress=False,
+    )
+    assert found.standard_weights["ran"] > 0.999
 
 
 def test_a_units_own_effects_are_integrated_out():

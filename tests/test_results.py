@@ -34,7 +34,7 @@ def test_covariance(regression_fit):
     pd.testing.assert_frame_equal(total, within + between)
     np.testing.assert_allclose(np.diag(between), summary["sd_between"] ** 2)
     np.testing.assert_allclose(np.diag(total), summary["sd"] ** 2)
-    plain = replace(regression_fit, controls=None).covariance().total
+    plain = regression_fit.covariance(plain=True).total
     np.testing.assert_allclose(plain, np.cov(flat(regression_fit.draws).reshape(-1, 5).T, ddof=0))
 
 

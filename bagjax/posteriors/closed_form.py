@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
+import jax
 import numpy as np
 import pandas as pd
 
@@ -19,7 +20,7 @@ from bagjax.posteriors.nuts.settings import Settings
 from bagjax.resample import Resampler, Units, random_stream
 from bagjax.runner import Runner
 
-_NUM_DRAWS, _AT_ONCE = 200, 256
+_NUM_DRAWS, _AT_ONCE, _PROBES = 200, 256, 4
 #: The arguments that bagjax gives each function, before those of the data.
 _LEADING = {"posterior": ("counts", "rng", "size"), "log_evidence": ("counts",)}
 
@@ -119,7 +120,10 @@ class ClosedSurvey:
             refuse_gaps(name, value)
         if model.rows is not None:
             used = {model.rows: data[one_of("rows", model.rows, map(str, data))]}
-        lengths = {name: len(value) for name, value in used.items() if np.ndim(value)}
+        shapes = {
+            k: (len(v),) if isinstance(v, list | tuple) else np.shape(v) for k, v in used.items()
+        }
+        lengths = {name: shape[0] for name, shape in shapes.items() if shape}
         if len(set(lengths.values())) != 1:
             raise ValueError(
                 f"The data's lengths, {lengths}, do not say how many rows there are. Name the "
@@ -130,7 +134,7 @@ class ClosedSurvey:
     def draws(self, counts: np.ndarray, rng: np.random.Generator, size: int) -> dict[str, Any]:
         if self.model.posterior is None:
             return {}
-        found = self.model.posterior(counts.astype(int), rng, size, **self.given["posterior"])
+        found = self.model.posterior(counts.astype(int), rng, size, **self._entries("posterior"))
         if not (isinstance(found, Mapping) and found and all(isinstance(k, str) for k in found)):
             raise ValueError("posterior must return arrays by name, such as {'mean': draws}.")
         for name, values in found.items():
@@ -139,17 +143,27 @@ class ClosedSurvey:
                     f"posterior was asked for {size} draws, and gave {name!r} the shape "
                     f"{np.shape(values)}. Put the draws along the first axis."
                 )
-        return {name: np.asarray(values, float) for name, values in found.items()}
+        return {name: np.array(values, float) for name, values in found.items()}
 
     def log_evidence(self, counts: np.ndarray) -> float:
         assert self.model.log_evidence is not None
-        found = self.model.log_evidence(counts.astype(int), **self.given["log_evidence"])
+        found = self.model.log_evidence(counts.astype(int), **self._entries("log_evidence"))
         if np.shape(found) or not found < np.inf:
             raise ValueError(
                 f"log_evidence must return one number, or -inf, and gave {found!r}. Sum over the "
                 "rows; and where a count may be 0, mind that 0 times infinity is undefined."
             )
         return float(found)
+
+    def _entries(self, role: str) -> dict[str, Any]:
+        """A function that changed its data in place would change them for every later replicate."""
+
+        def guarded(value: Any) -> Any:
+            if type(value) is np.ndarray:
+                return np.broadcast_to(value, value.shape)  # A view that cannot be written to.
+            return value.copy() if isinstance(value, pd.Series | pd.DataFrame) else value
+
+        return {name: guarded(value) for name, value in self.given[role].items()}
 
 
 @dataclass(eq=False)
@@ -181,15 +195,22 @@ class ClosedJob:
 
     def signature(self, point: Any) -> np.ndarray:
         """A few numbers that change if the functions or their data do."""
-        counts = 1 + np.arange(self.survey.num_rows) ** 2 % 7 % 3
+        probes, found = Resampler(self.units.count, _PROBES, self.units.count, seed=0), []
         with runtime.precision():
-            draws = self.survey.draws(counts, np.random.default_rng(0), 3).values()
-            evidence = [self.survey.log_evidence(counts)] if self.settings.evidence else []
-        return np.nan_to_num(np.concatenate([evidence, *map(np.ravel, draws)]))
+            for counts in map(self.units.row_counts, probes.table()):
+                draws = (
+                    self.survey.draws(counts, np.random.default_rng(0), _NUM_DRAWS)
+                    if self.kept
+                    else {}
+                )
+                found += [values.sum() for values in draws.values()]
+                found += [self.survey.log_evidence(counts)] if self.settings.evidence else []
+        return np.nan_to_num(np.array(found))
 
     def identity(self) -> dict[str, Any]:
-        model = [f"{value:.9g}" for value in self.signature(None)]
-        data = {k: np.asarray(v) for each in self.survey.given.values() for k, v in each.items()}
+        values = [f"{value:.9g}" for value in self.signature(None)]
+        model = values, list(map(_makeup, self.survey.model.functions.values()))
+        data = jax.tree.map(_plain, self.survey.given)
         return {"model": model, "data": data, "settings": (self.settings, self.kept)}
 
     def check(self, resampler: Resampler) -> None:
@@ -222,10 +243,23 @@ class ClosedJob:
 
     @cached_property
     def _example(self) -> dict[str, np.ndarray]:
-        # Two lengths, since a site may have as many entries as there are draws.
+        ones = np.ones(self.survey.num_rows)
         with runtime.precision():
-            ones, rng = np.ones(self.survey.num_rows), np.random.default_rng(0)
-            return self.survey.draws(ones, rng, 2) | self.survey.draws(ones, rng, 3)
+            first, again, other = (
+                self.survey.draws(ones, np.random.default_rng(seed), 23) for seed in (0, 0, 1)
+            )
+
+        def same(draws: dict[str, np.ndarray]) -> bool:
+            return all(np.allclose(v, draws[k], 1e-10, 0, equal_nan=True) for k, v in first.items())
+
+        varies = any(np.ptp(values, axis=0).any() for values in first.values())
+        if not same(again) or (varies and same(other)):
+            raise ValueError(
+                "posterior must take all its random numbers from rng, or replicates would not be "
+                "independent and repeatable. Pass SciPy random_state=rng, and make a JAX key from "
+                "rng.integers(2**31)."
+            )
+        return first
 
 
 @dataclass(frozen=True, eq=False)
@@ -259,6 +293,31 @@ class _Posterior:
             if evidences
             else {}
         )
+
+
+def _makeup(function: Any) -> list[Any]:
+    """Its code, and the numbers that it reads from outside. A few probes could miss a change."""
+    if not inspect.isfunction(function):
+        return []
+    outside, code = inspect.getclosurevars(function), function.__code__
+    values = [
+        *code.co_consts,
+        *(function.__defaults__ or ()),
+        *outside.nonlocals.values(),
+        *outside.globals.values(),
+    ]
+    return [
+        code.co_code.hex(),
+        *(v for v in values if isinstance(v, int | float | str | np.ndarray)),
+    ]
+
+
+def _plain(value: Any) -> Any:
+    """What a checkpoint can take a digest of. The probes must vouch for anything else."""
+    is_table = isinstance(value, np.ndarray | jax.Array | pd.Series | pd.DataFrame | np.generic)
+    return (
+        np.asarray(value) if is_table else value if isinstance(value, int | float | str) else None
+    )
 
 
 def _parameters(function: Any) -> list[inspect.Parameter]:

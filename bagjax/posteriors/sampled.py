@@ -42,7 +42,7 @@ class Sampled(NamedTuple):
 
     @classmethod
     def _of_mcmc(cls, mcmc: Any, job: Job, resampler: Resampler) -> "Sampled":
-        draws = {k: np.asarray(v, float) for k, v in mcmc.get_samples(group_by_chain=True).items()}
+        draws = {k: np.asarray(v) for k, v in mcmc.get_samples(group_by_chain=True).items()}
         density, binding = job.densities(resampler)[0], job.weighting.binding
         shapes = {name: values.shape[2:] for name, values in draws.items()}
         if odd := [k for k in density.shapes if shapes.get(k) != binding.sites.reported[k]]:

@@ -7,8 +7,7 @@ from typing import TYPE_CHECKING, Any, ClassVar
 import numpy as np
 import pandas as pd
 
-from bagjax import reduce
-from bagjax.calibration import Calibration
+from bagjax import calibration, reduce
 from bagjax.checks import listing, names_among, probability
 from bagjax.posteriors.candidates import about, bind_models, entries_for
 from bagjax.posteriors.job import Job
@@ -318,21 +317,20 @@ class BaggedAverage(_Average, Resampled):
         spread = self.replicate_weights.quantile([tail, 1 - tail]).set_axis(["lower", "upper"]).T
         standard = self.standard._summary().drop(columns="prior").add_prefix("standard_")
         found = self.replicate_weights.to_numpy().T
-        error = self._by_model(Calibration.equal(*found.shape).error(found), "mcse")
+        error = self._by_model(calibration.error(found), "mcse")
         return pd.concat(
             [self.weights, error, spread, self.prior, standard, self._adjusted(found)], axis=1
         )
 
     def _adjusted(self, found: np.ndarray) -> pd.DataFrame:
         """With each model's approximate weight as the control for its exact one."""
-        mixture, share = Calibration.equal(*found.shape), 0.0
+        doubt = np.zeros(len(found))
         if self.surrogate is not None:
-            own, others = np.split(self.surrogate, [self.num_bootstraps])
-            controls = (own - others.mean(0)) / others.std(0).clip(1e-100)
-            mixture, share = Calibration.of(controls.T[..., None], found), 1 / len(others)
-        # The controls' expectations are estimates too.
-        error = np.sqrt(mixture.error(found) ** 2 + share * mixture.explained(found).var(1))
-        weights = mixture.mean(found).clip(0)
+            own, others = np.split(self.surrogate.T, [self.num_bootstraps], axis=1)
+            slopes = calibration.slopes(own, found)[:, None]
+            found = found - slopes * (own - others.mean(1, keepdims=True))
+            doubt = calibration.error(slopes * others)  # The controls' means are estimates too.
+        weights, error = found.mean(1).clip(0), np.hypot(calibration.error(found), doubt)
         return pd.DataFrame(
             {"adjusted": weights / weights.sum(), "adjusted_mcse": error}, self.prior.index
         )

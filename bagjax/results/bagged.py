@@ -14,6 +14,7 @@ from bagjax.execute import Solutions
 from bagjax.posteriors.closed_form import ClosedJob
 from bagjax.posteriors.model.forward import prior_variances
 from bagjax.posteriors.plan import AnyJob
+from bagjax.reduce import Linear
 from bagjax.resample import Resampler
 from bagjax.results import health, switching, tables
 from bagjax.results.controls import Controls
@@ -117,11 +118,11 @@ class BaggedFit(Posterior, Resampled):
         health.announce(self.standard.problems, self.problems, self.label_switching(sites))
         return self._compare(draws, level)
 
-    def covariance(self, sites: Names = None) -> Covariance:
+    def covariance(self, sites: Names = None, *, plain: bool = False) -> Covariance:
         """The bagged covariance, and its parts within and between replicates."""
         draws = self._chosen(sites)
         health.announce(self.problems, self.label_switching(sites))
-        return tables.covariance(draws, self._linear(draws))
+        return tables.covariance(draws, None if plain else self._linear(draws))
 
     def mismatch(self, sites: Names = None, finite_sample: bool = False) -> pd.Series:
         """Each quantity's mismatch index: near 0 the model fits, near 1 it is overconfident."""
@@ -295,7 +296,7 @@ class BaggedFit(Posterior, Resampled):
     def _table(self, draws: Draws, level: float) -> pd.DataFrame:
         return tables.summary(draws, level)
 
-    def _linear(self, draws: Draws) -> np.ndarray | None:
+    def _linear(self, draws: Draws) -> Linear | None:
         return self.controls.linear(self.draws, draws) if self.controls else None
 
     def _moments(self, draws: Draws) -> pd.DataFrame:

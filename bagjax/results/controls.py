@@ -4,9 +4,11 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from bagjax import calibration
 from bagjax.posteriors.job import Job
 from bagjax.posteriors.model.influence import affordable, standardised
 from bagjax.posteriors.plan import AnyJob
+from bagjax.reduce import Linear
 from bagjax.resample import Resampler
 from bagjax.results import tables
 from bagjax.results.tables import Draws
@@ -43,19 +45,40 @@ class Controls:
         slopes, covariance = resampler.spread(slopes)
         return cls(sites, resampler.sums(slopes), covariance)
 
-    def linear(self, draws: Draws, wanted: Draws) -> np.ndarray:
-        """For `wanted` quantities of a fit with these draws: (quantity, replicate), with sd 1."""
+    def linear(self, draws: Draws, wanted: Draws) -> Linear:
+        """The controls of the `wanted` quantities, in a fit that has these draws."""
         count, length = draws[self.sites[0]].shape[:2]
         step = max(length // max(_DRAWS // count, 8), 1)
 
         def within(values: np.ndarray) -> np.ndarray:
-            return (values - values.mean(1, float, keepdims=True)).reshape(-1, values.shape[2])
+            offsets = (values - values.mean(1, float, keepdims=True)).reshape(-1, values.shape[2])
+            return offsets / np.sqrt(len(offsets))
 
         with np.errstate(all="ignore"):
-            own = within(tables.columns({name: draws[name][:, ::step] for name in self.sites}))
+            own = tables.columns({name: draws[name] for name in self.sites})
+            means, own = (
+                own.mean(1, float),
+                np.nan_to_num(within(own[:, ::step]), posinf=0, neginf=0),
+            )
+            covariance = own.T @ own
+            # How far to trust the approximation is judged along uncorrelated directions. Judged for
+            # each quantity apart, it would spoil the contrasts of those that are correlated.
+            whitening = _inverse_root(covariance)
+            pulls = covariance @ whitening
+            pulls *= calibration.slopes((self.scores @ pulls).T, (means @ whitening).T)
             columns = tables.columns({name: values[:, ::step] for name, values in wanted.items()})
             starts = range(0, columns.shape[2], _QUANTITIES_AT_ONCE)
             blocks = (within(columns[..., start : start + _QUANTITIES_AT_ONCE]) for start in starts)
-            slopes = np.concatenate([block.T @ own for block in blocks])
-            variances = np.sum(slopes @ self.covariance * slopes, axis=1, keepdims=True)
-            return np.nan_to_num(slopes @ self.scores.T / np.sqrt(variances), posinf=0, neginf=0)
+            loadings = np.concatenate([block.T @ own for block in blocks]) @ whitening
+        loadings = np.nan_to_num(loadings, posinf=0, neginf=0)
+        variances, axes = np.linalg.eigh(pulls.T @ self.covariance @ pulls)
+        root = axes * np.sqrt(variances.clip(0))
+        return Linear(loadings @ (self.scores @ pulls).T, loadings @ root)
+
+
+def _inverse_root(covariance: np.ndarray) -> np.ndarray:
+    """The whitening that keeps each direction nearest to its own entry. Null ones are dropped."""
+    sd = np.sqrt(covariance.diagonal())
+    scale = np.where(sd > 0, 1 / sd, 0)
+    values, vectors = np.linalg.eigh(covariance * np.outer(scale, scale))
+    return scale[:, None] * vectors * np.where(values > 1e-10, values**-0.5, 0) @ vectors.T

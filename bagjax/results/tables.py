@@ -92,20 +92,20 @@ def pooled(draws: Draws) -> np.ndarray:
     return np.concatenate(columns(draws))
 
 
-def moments(draws: Draws, controls: np.ndarray | None = None) -> pd.DataFrame:
+def moments(draws: Draws, linear: reduce.Linear | None = None) -> pd.DataFrame:
     """The columns of the summary that need no sorting."""
-    return _table(draws, reduce.marginals(list(draws.values()), [], controls))
+    return _table(draws, reduce.marginals(list(draws.values()), [], linear))
 
 
-def summary(draws: Draws, level: float, controls: np.ndarray | None = None) -> pd.DataFrame:
-    return summary_and_weights(draws, level, controls)[0]
+def summary(draws: Draws, level: float, linear: reduce.Linear | None = None) -> pd.DataFrame:
+    return summary_and_weights(draws, level, linear)[0]
 
 
 def summary_and_weights(
-    draws: Draws, level: float, controls: np.ndarray | None
+    draws: Draws, level: float, linear: reduce.Linear | None
 ) -> tuple[pd.DataFrame, np.ndarray]:
     tail = (1 - probability("level", level)) / 2
-    found = reduce.marginals(list(draws.values()), [tail, 0.5, 1 - tail], controls)
+    found = reduce.marginals(list(draws.values()), [tail, 0.5, 1 - tail], linear)
     return _table(draws, found), found.weights
 
 
@@ -139,17 +139,12 @@ def batches(draws: Draws) -> Draws:
     }
 
 
-def covariance(draws: Draws, controls: np.ndarray | None) -> Covariance:
+def covariance(draws: Draws, linear: reduce.Linear | None) -> Covariance:
     index = labels(draws)
     if len(index) > _MOST_COVARIANCE_ROWS:
         raise ValueError(
             f"A covariance of {len(index)} quantities is past the limit of "
             f"{_MOST_COVARIANCE_ROWS}. Name the sites that you need."
         )
-    within, between = reduce.covariances(columns(draws))
-    if controls is not None:  # The correlations stay, and the variances become the summary's.
-        sds = moments(draws, controls)
-        for matrix, name in ((within, "sd_within"), (between, "sd_between")):
-            ratios = sds[name].to_numpy() / np.sqrt(np.maximum(matrix.diagonal(), 1e-300))
-            matrix *= np.outer(ratios, ratios)
+    within, between = reduce.covariances(columns(draws), linear)
     return Covariance.of(within, between, index)

@@ -27,6 +27,8 @@ from bagjax.runner import Runner
 
 #: Bootstrap data sets that the approximation is worked out on, and the checks are chosen from.
 _DATA_SETS = 1000
+#: The share of them that an extreme one stands for.
+_TAIL = 0.01
 
 
 class _Checks(NamedTuple):
@@ -34,16 +36,17 @@ class _Checks(NamedTuple):
     shares: np.ndarray  #: Of all data sets, that each stands for.
 
     @classmethod
-    def choose(cls, suspicion: np.ndarray, count: int) -> "_Checks":
-        """Half of the chance is even, and half goes where the approximation looks worst."""
+    def choose(cls, suspicion: np.ndarray, count: int, extremes: Sequence[Any] = ()) -> "_Checks":
+        """The most suspect data set, and any `extremes`, are checked for certain. For the rest,
+        half of the chance is even, and half goes where the approximation looks worst."""
         suspicion = np.nan_to_num(suspicion, nan=1e9, posinf=1e9) + 1e-12
-        chances, order = (
-            (suspicion / suspicion.sum() + 1 / len(suspicion)) / 2,
-            np.argsort(suspicion),
-        )
+        chances = (suspicion / suspicion.sum() + 1 / len(suspicion)) / 2
+        order, certain = np.argsort(suspicion), [suspicion.argmax(), *extremes][: count // 2]
+        count -= len(certain)
         drawn = order[np.searchsorted(np.cumsum(chances[order]), (np.arange(count) + 0.5) / count)]
-        chosen, times = np.unique(drawn, return_counts=True)
-        return cls(chosen.tolist(), times / (count * len(suspicion) * chances[chosen]))
+        shares = [*1 / (count * len(suspicion) * chances[drawn]), *[_TAIL] * len(certain)]
+        chosen, places = np.unique([*drawn, *certain], return_inverse=True)
+        return cls(chosen.tolist(), np.bincount(places, shares))
 
     def solve(self, job: Job, resampler: Resampler) -> tuple[Solutions, pd.DataFrame]:
         standard = job.fit_standard(resampler, Runner())
@@ -125,16 +128,18 @@ def _posterior(
     within, between = approximate.covariances(scaled.T @ scaled / len(scaled))
     index, table, errors = tables.labels(draws), None, None
     if check:
-        chosen = _Checks.choose(approximate.suspicion, check)
+        # A skewed posterior, as of a rare event, gives way on one side when it is pulled far.
+        pulls = approximate.linear_means[:, np.abs(np.mean(scaled**3, axis=0)).argmax()]
+        chosen = _Checks.choose(approximate.suspicion, check, [pulls.argmin(), pulls.argmax()])
         solved, table = chosen.solve(job, resampler)
         exact = tables.columns({name: solved["draws"][name] for name in draws})
-        exact = (exact - values.mean(0)) / np.where(sd > 0, sd, np.inf)
+        exact = (exact - values.mean(0, float)) / np.where(sd > 0, sd, np.inf)
         distances = approximate.distances(exact.mean(1), exact.std(1), chosen.replicates)
         errors = pd.Series(np.sqrt(chosen.shares @ distances) * (sd > 0), index)
 
     scales = np.outer(sd, sd)
-    standard = pd.DataFrame({"mean": values.mean(0), "sd": sd}, index)
-    notes = resampler.describe(job.units, f"the {job.weighting.rows.count} rows")
+    standard = pd.DataFrame({"mean": values.mean(0, float), "sd": sd}, index)
+    notes = list(job.notes(resampler, job.bagged(resampler)))
     notes += [f"Site {listing(left_out)} is left out; see quantities=."] * bool(left_out)
     return Preview(
         table,
@@ -174,7 +179,7 @@ def _weights(
     check: int,
 ) -> WeightsPreview:
     runs = {k: model_and_data(v, data) for k, v in sources.items() if isinstance(v, MCMC)}
-    bound = bind_models({**sources, **runs}, data, plan.label_entries)
+    bound = bind_models({**sources, **runs}, data, plan.label_entries) | runs
     log_prior = np.log(prior_probabilities(prior, list(bound)))
     labelled = {**next(iter(bound.values()))[1], **data}
     candidates, resampling = candidates_of(bound, labelled, plan, resampling, None)
@@ -207,7 +212,7 @@ def _weights(
         table,
         errors,
         "\n".join(accounts) or None,
-        tuple(resampler.describe(jobs[0].units, f"the {jobs[0].weighting.rows.count} rows")),
+        jobs[0].notes(resampler, jobs[0].kept)[:1],
         pd.Series(weights([[each.log_evidence for each in expansions]])[0], index, name="weight"),
         pd.DataFrame(second, columns=index).rename_axis("replicate"),
     )
@@ -216,7 +221,8 @@ def _weights(
 def _expandable(job: AnyJob) -> Job:
     if not isinstance(job, Job):
         raise ValueError("A closed form has no preview, and needs none. Bag it.")
-    if job.weighting.method is Method.REPEAT and not job.stands_alone:
+    apart = job.stands_alone and job.weighting.prior_stands_alone
+    if job.weighting.method is Method.REPEAT and not apart:
         raise ValueError(
             "The model computes statistics of its data, such as a mean, and a preview cannot see "
             "how they would vary. Compute them before the model, or bag it."

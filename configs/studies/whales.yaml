@@ -29,12 +29,12 @@ published:
   mtmam all, mtmam S2: [28, [17, 25], [13, 18]]
 models: [JC, HKY, GTR, mtmam, mixed]
 parts: [all, S1, S2]
-# The error of a standard overlap, in percent, from two posteriors that MCMC or Laplace gave.
+# The error of a standard overlap near one half, in percent. Towards 0 or 1 it falls to a quarter.
 standard_error: 2
 # The most that MrBayes runs on a replicate that is too diffuse for the JAX engine.
 max_generations: 20000
 # For the mixed model, which MrBayes runs. The paper's chains had a million generations.
-mrbayes: {num_bootstraps: 100, max_generations: 10000, standard_generations: 60000}
+mrbayes: {num_bootstraps: 40, max_generations: 10000, standard_generations: 40000}
 
 quick:
   num_bootstraps: 4

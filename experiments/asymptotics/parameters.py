@@ -72,7 +72,9 @@ def _variances(model: str, ratio: float, seed: int, own: dict[str, Any]) -> pd.D
 
 def _coverage(study: Study) -> list[dict[str, Any]]:
     own, rows = study.settings["coverage"], []
-    table = study.table("coverage", _covered, grid(name=coverage.SETTINGS), **own)
+    table = study.table(
+        "coverage", _covered, grid(name=coverage.SETTINGS), seed=study.settings["seed"], **own
+    )
     error = share_error(0.9, own["data_sets"])
     for row in table.itertuples():
         name = f"{row.name}: {row.quantity}"

@@ -41,7 +41,9 @@ def standardised(values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """Columns with mean 0 and sd 1, and their sds. A constant has 0 for all."""
     centred = values - values.mean(0, dtype=float)
     sd = centred.std(0)
-    sd[~(sd > 1e-12 * np.abs(values[0]))] = 0
+    sd[
+        ~(sd > max(1e-12, 4 * np.finfo(np.result_type(values, np.float32)).eps) * np.abs(values[0]))
+    ] = 0
     return np.where(sd > 0, centred, 0) / np.where(sd > 0, sd, 1), sd
 
 
@@ -49,14 +51,14 @@ def influence(
     density: Density, families: list[Family], draws: np.ndarray, quantities: np.ndarray
 ) -> Influence:
     """From unconstrained draws, and standardised quantities at each; both (draw, column)."""
-    latent = density.shapes.items()
-    own = density.flatten({k: np.full(shape, k in density.own_latents) for k, shape in latent})
     centre = draws.mean(0, dtype=float)
-    steps = _STEP * quantities.T @ (draws - centre) / len(draws) * (own == 0)
+    steps = _STEP * quantities.T @ (draws - centre) / len(draws)
     # A unit's likelihood has its own effects integrated out. By Fisher's identity its slope is that
-    # of the joint density with those effects held, averaged over draws.
+    # of the joint density, averaged over draws. Moving the effects too only lessens the noise.
     count = np.clip(_MOST_RUNS // (2 * len(steps) + 1), 4, 64)
-    points = draws[:: max(len(draws) // count, 1)].astype(float) if own.any() else centre[None]
+    points = (
+        draws[:: max(len(draws) // count, 1)].astype(float) if density.own_latents else centre[None]
+    )
 
     def at(position: np.ndarray) -> np.ndarray:
         return _by_unit(density, families, density.unflatten(position))

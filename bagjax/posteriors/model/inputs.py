@@ -56,12 +56,14 @@ def read_inputs(model: Any, data: Any, labels: Collection[str] = ()) -> Inputs:
     data = {k: v for k, v in data.items() if k not in labels or wanted is None or k in wanted}
     _check_arguments(model, data)
     flat_model, data = _unnested(model, data), flattened(data)
+    # JAX remembers an array, by its identity, in the precision that the user's own code gave it.
+    data = {k: v.view() if isinstance(v, np.ndarray) else v for k, v in data.items()}
     arrays = {}
     for name, value in data.items():
         refuse_gaps(name, value)
         array = _as_numbers(value)
         if array is not None:
-            arrays[name] = array
+            arrays[name] = array.view()
     return Inputs(flat_model, data, arrays, model)
 
 
@@ -132,7 +134,7 @@ def refuse_gaps(name: str, value: Any) -> None:
             refuse_gaps(f"{name}[{key!r}]", entry)
         return
     array: Any = _as_numbers(value) if isinstance(value, list | tuple) else value
-    if not (hasattr(array, "shape") or isinstance(array, float)):
+    if not (hasattr(array, "__array__") or isinstance(array, float)):
         return
     if np.size(array) == 0:
         raise ValueError(f"Data entry {name} is empty. Give it at least one row.")
@@ -165,5 +167,4 @@ def _as_numbers(value: Any) -> np.ndarray | None:
         return None
     if array.dtype.kind in "iu" and array.itemsize < 4:  # Relabelled groups may need more room.
         return array.astype(np.int32)
-    # JAX remembers an array, by its identity, in the precision that the user's own code gave it.
-    return (array.astype(float, copy=False) if array.dtype.kind == "f" else array).view()
+    return array.astype(float, copy=False) if array.dtype.kind == "f" else array
