@@ -156,8 +156,8 @@ def _plot(scores: pd.DataFrame) -> Any:
                 each.score, place, xerr=1.96 * each.gain_error, fmt="o", c=colour, label=label
             )
         panel.set_yticks(range(len(table)), table["method"])
-        panel.set(title=f"{names[column]}, {part} communities", ylim=(len(table) - 0.5, -0.5))
-        panel.locator_params(axis="x", nbins=4)
+        panel.set(title=f"{names[column]},\n{part} communities", ylim=(len(table) - 0.5, -0.5))
+        panel.locator_params(axis="x", nbins=3)
         if row:
             panel.set_xlabel("mean log predictive density")
     legend(figure, panel)
