@@ -127,16 +127,19 @@ def _quantile_function(
     draws: np.ndarray, weights: np.ndarray | None
 ) -> Callable[[np.ndarray], np.ndarray]:
     """With equal weights it is NumPy's. XLA sorts many times slower than NumPy on a CPU."""
-    pooled = draws.reshape(len(draws), -1)
-    ranks = np.arange(pooled.shape[1], dtype=float)
+    replicates, length = draws.shape[1:]
+    ranks, low = np.arange(replicates * length, dtype=float), 2 ** replicates.bit_length() - 1
     rows = []
-    for number, values in enumerate(pooled):
-        if weights is None:
-            rows.append((ranks, np.sort(values)))
+    for number, values in enumerate(draws):
+        if weights is None or not np.ptp(weights[number]):
+            rows.append((ranks, np.sort(values, axis=None)))
             continue
-        order = np.argsort(values)
-        masses = weights[number].repeat(draws.shape[2]).take(order)
-        rows.append((np.cumsum(masses) - (masses + masses[0]) / 2, values.take(order)))
+        # Each draw carries its replicate's number in its last bits, as argsort is far slower.
+        bits = (values - values[0, 0]).view(np.int64) & ~low | np.arange(replicates)[:, None]
+        bits = np.sort(bits.view(float), axis=None).view(np.int64)
+        masses = weights[number].take(bits & low)
+        places = np.cumsum(masses) - (masses + masses[0]) / 2
+        rows.append((places, (bits & ~low).view(float) + values[0, 0]))
 
     def quantile(probabilities: np.ndarray) -> np.ndarray:
         found = [

@@ -8,6 +8,7 @@ from scipy import special, stats
 
 import bagjax
 from bagjax.results import ensemble
+from benchmarks import unseen
 from tests.support import bag, flat, regression, regression_data
 
 NEW = regression_data(seed=9, rows=150)
@@ -171,3 +172,11 @@ def test_a_loaded_result_predicts_once_given_its_model_and_data(regression_fit, 
     for other in (regression_data(seed=1), {k: v[::-1] for k, v in data.items()}, NEW):
         with pytest.raises(ValueError, match="not the ones that this result was fitted to"):
             bagjax.load(path, regression, other)
+
+
+def test_counts_can_be_predicted():
+    model, data = unseen.overdispersed(100)
+    fit = bag(model, data, num_bootstraps=10)
+    draws = fit.predict({"X": data["X"][:3]}).draws["y"]
+    rates = np.exp(fit.draws["beta"] @ data["X"][:3].T)
+    assert (abs((draws - rates).sum((0, 1))) < 4 * np.sqrt(rates.sum((0, 1)))).all()

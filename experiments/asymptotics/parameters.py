@@ -25,7 +25,7 @@ def run(study: Study) -> None:
     found[0, 0].set_title("N times the posterior variance")
     found[0, 1].set_title("Coverage of 90% intervals")
     level = study.settings["overlap"]["level"]
-    found[0, 2].set_title(f"Chance that two {level:.0%} intervals meet")
+    found[0, 2].set_title(f"Overlap of {level:.0%} intervals")
     found[0, 2].axvline(theory.overlap_bound(level), c="grey", ls=":", label="overlap bound")
     legend(figure, found[0, 2])
     study.figure("parameters", figure)

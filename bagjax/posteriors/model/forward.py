@@ -33,7 +33,8 @@ def forward_trace(
 
     Sites in `by_row` get other noise in each `block` of rows.
     """
-    key = jax.random.fold_in(jax.random.key(seed % 2**63, impl="philox4x32"), number)
+    # JAX can draw from a Poisson with this generator alone.
+    key = jax.random.fold_in(jax.random.key(seed % 2**63, impl="threefry2x32"), number)
     shapes = {name: binding.sites.observed[name].shape for name in redrawn}
     model = _Forward(binding.run, values, key, by_row, block, shapes)
     return dict(handlers.trace(model).get_trace(arrays))
