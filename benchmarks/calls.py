@@ -30,7 +30,7 @@ CASES: dict[str, tuple[Any, ...]] = {
     "ordinal 10N": ("bag", "ordinal", 5000, 100),
     "B = 2000": ("bag", "overdispersed", 500, 2000),
     "2000 parameters": ("bag", "wide", 10_000, 100),
-    "network": ("bag", "network", 200, 20),
+    "network": ("bag", "network", 200, 4),
     "average": ("average", "ordinal", 500, 100),
     "average 10N": ("average", "ordinal", 5000, 100),
     "select": ("select", None, 500, 100),

@@ -24,6 +24,8 @@ from bagjax.results.tables import Draws
 #: Draws for each run where no model has any, so that predictions still have a distribution.
 _DRAWS_WITHOUT_PARAMETERS = 200
 _PRIOR_DRAWS = 500
+#: Past so many in all, more draws of each run add time but hardly any accuracy.
+_USUAL_DRAWS, _FEWEST_DRAWS = 64_000, 20
 #: Weighted draws that are worth fewer than this give a biased prediction.
 _FEWEST_EFFECTIVE = 10
 
@@ -70,6 +72,11 @@ class Ensemble:
             for each, names in zip(self.draws, fitted, strict=True)
         ]
         return replace(self, draws=draws)
+
+    def economical(self) -> "Ensemble":
+        """With fewer draws of each run, if there are very many runs."""
+        length = min(self.length, max(_USUAL_DRAWS // len(self.log_weights), _FEWEST_DRAWS))
+        return replace(self, draws=[_thinned(each, length) for each in self.draws], length=length)
 
     def mixed(self, name: str) -> np.ndarray:
         """A site that every model has, with each draw taken from one of them."""

@@ -43,7 +43,8 @@ class Predicting:
             data: The new rows' entries. The response and constants may be left out.
             sites: Observed or deterministic sites; by default the responses.
             level: The intervals' probability.
-            num_draws: How many draws of each replicate or chain to use; by default all.
+            num_draws: How many draws of each replicate or chain to use. By default all, up to
+                64,000 in the whole bag.
             seed: Fixes the simulated values.
             parameters: "prior" draws each model's parameters from its prior instead.
         """
@@ -51,6 +52,9 @@ class Predicting:
         ensemble, new = self._on(data, "predict", num_draws, seed, parameters)
         predictors = _alike([predictive.simulator(each, each.outputs(sites)) for each in new])
         names = predictors[0].names
+        # Draws that a new row reweights are all needed, since few of them may count.
+        if num_draws is None and not predictors[0].is_weighted:
+            ensemble = ensemble.economical()
 
         def blocks() -> Iterator[tuple[int, Draws]]:
             start = 0
