@@ -14,6 +14,7 @@ import numpy as np
 from bagjax import calibration, runtime
 
 _VALUES_AT_ONCE, _MOST_WITHOUT_COMPILING = 2**18, 2**26
+_FAIR_SLOPE = 0.75
 
 
 class Marginals(NamedTuple):
@@ -32,8 +33,9 @@ class Marginals(NamedTuple):
 class Linear(NamedTuple):
     """Control variates: approximations to the replicates' means, less their expectation."""
 
-    values: np.ndarray  #: (quantity, replicate)
-    root: np.ndarray  #: (quantity, any): times its transpose, their covariance over all counts.
+    of_mean: np.ndarray  #: (quantity, replicate)
+    of_spread: np.ndarray  #: The same, scaled so that their squares best follow the variance.
+    root: np.ndarray  #: (quantity, any): times its transpose, the latter's exact covariance.
 
 
 class ModelWeights(NamedTuple):
@@ -70,7 +72,7 @@ def marginals(
         block = np.zeros((width, replicates, draws))
         _fill(block, places[start : start + width])
         rows = np.arange(start, start + width).clip(max=len(places) - 1)
-        own = linear and Linear(linear.values[rows], linear.root[rows])
+        own = linear and Linear(*(each[rows] for each in linear))
         with np.errstate(invalid="ignore", over="ignore"):
             return _marginals(block, own, np.asarray(probabilities, float), run)
 
@@ -88,7 +90,7 @@ def covariances(draws: np.ndarray, linear: Linear | None = None) -> tuple[np.nda
 
     between = covariance(draws.mean(1, dtype=float))
     if linear:
-        between += linear.root @ linear.root.T - covariance(linear.values.T)
+        between += linear.root @ linear.root.T - covariance(linear.of_spread.T)
     return covariance(draws), between
 
 
@@ -96,13 +98,17 @@ def _marginals(
     draws: np.ndarray, linear: Linear | None, probabilities: np.ndarray, run: Callable[..., Any]
 ) -> Marginals:
     means, variances = run(_moments, draws)
-    control = linear.values if linear else np.zeros_like(means)
+    control, second = linear[:2] if linear else np.zeros((2, *means.shape))
     known = np.square(linear.root).sum(1) if linear else 0
     # The controls are linear in the quantity, so sums and contrasts of quantities stay right.
     mean = (means.mean(1) - control.mean(1)).clip(means.min(1), means.max(1))
-    within, between = variances.mean(1), (means.var(1) - control.var(1) + known).clip(0)
-    sd, squares = np.sqrt(within + between), variances + np.square(means - mean[:, None])
-    errors = calibration.error(means - control), calibration.error(squares - control**2)
+    squares = variances + np.square(means - mean[:, None])
+    if linear:  # With a slope under one half the control would add error, so it is eased off.
+        share = (calibration.slopes(second**2, squares) / _FAIR_SLOPE).clip(0, 1)
+        second, known = second * np.sqrt(share)[:, None], known * share
+    within, between = variances.mean(1), (means.var(1) - second.var(1) + known).clip(0)
+    sd = np.sqrt(within + between)
+    errors = calibration.error(means - control), calibration.error(squares - second**2)
 
     weights = np.full(means.shape, 1 / means.shape[1])
     quantiles = quantile_errors = np.zeros((len(draws), 0))
@@ -116,7 +122,7 @@ def _marginals(
         # A quantile is as uncertain as the share of the mixture that lies below it.
         shares = np.stack([run(_share_below, draws, each) for each in quantiles.T], axis=1)
         if linear:
-            shares -= shares @ regression.mT @ np.stack([control, control**2], axis=1)
+            shares -= shares @ regression.mT @ np.stack([control, second**2], axis=1)
         doubt = calibration.error(shares)
         quantile_errors = (quantile(wanted + doubt) - quantile(wanted - doubt)) / 2
     moments = mean, within, between, errors[0], errors[1] / np.where(sd > 0, 2 * sd, 1)

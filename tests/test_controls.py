@@ -51,7 +51,7 @@ def repeats(mean_of, controls, count=800):
     slopes = calibration.slopes(own, draws.mean(1).T)[:, None]
     found = (
         reduce.marginals([draws], [0.05], each)
-        for each in (reduce.Linear(slopes * own, slopes), None)
+        for each in (reduce.Linear(slopes * own, slopes * own, slopes), None)
     )
     return [
         {
@@ -104,7 +104,9 @@ def test_moments_and_quantiles_are_of_one_mixture():
     rng = np.random.default_rng(1)
     linear = rng.normal(size=40)
     draws = rng.lognormal(linear[:, None], 0.3, (40, 30))
-    found = reduce.marginals([draws], [0.1, 0.9], reduce.Linear(linear[None], np.ones((1, 1))))
+    found = reduce.marginals(
+        [draws], [0.1, 0.9], reduce.Linear(linear[None], linear[None], np.ones((1, 1)))
+    )
     weights = np.broadcast_to(found.weights.T / 30, draws.shape)
     assert 0 < weights.min() < 0.9 * weights.max()
     assert found.mean[0] == pytest.approx(np.sum(weights * draws))

@@ -166,6 +166,7 @@ def test_data_changed_in_place_are_not_mixed_in():
         fit.extend(2)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("name", coverage.SETTINGS)
 def test_bagged_intervals_cover_where_standard_ones_do_not(name):
     table = coverage.study(name, data_sets=30, num_bootstraps=30)

@@ -210,6 +210,7 @@ def test_labels_that_count_from_one_by_mistake():
         bag(non_centred, BASE | {"group": GROUP + 1, "groups": 14})
 
 
+@pytest.mark.long
 @pytest.mark.usefixtures("data_folder")
 @pytest.mark.parametrize("name", clusters.PROBLEMS)
 def test_against_numpyro_on_relabelled_data(name):

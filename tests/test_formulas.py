@@ -13,6 +13,7 @@ from bagjax.formulas.parse import Bar, Parsed
 from tests.support import average, bag
 
 
+@pytest.mark.long
 def test_a_correlated_random_slope_agrees_with_lme4_and_predicts_new_groups(rscript, tmp_path):
     rng, group = np.random.default_rng(0), np.arange(600) // 10
     x, kind = rng.normal(0.5, 1, 600), rng.choice(["a", "b"], 600)
@@ -128,6 +129,7 @@ def test_default_priors_do_not_depend_on_units():
     assert len(one.predict({"dose x": [1.0, 2]}).mean) == 2
 
 
+@pytest.mark.long
 def test_nested_groups_in_the_guatemalan_data_are_resampled_by_community(data_folder):
     """On 15 communities, to keep it short."""
     table = pd.read_csv(data_folder / "benchmark" / "guPrenat.csv", keep_default_na=False)

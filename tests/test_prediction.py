@@ -157,7 +157,8 @@ def test_a_function_of_the_parameters_is_summarised_like_one(regression_fit, log
     )
     for each in (fit, fit.standard):
         ratio = each.draws["beta"][..., 1:] / each.draws["sigma"][..., None]
-        np.testing.assert_allclose(each.summary("ratio")["mean"], ratio.mean((0, 1)))
+        keywords = {"plain": True} if each is fit else {}
+        np.testing.assert_allclose(each.summary("ratio", **keywords)["mean"], ratio.mean((0, 1)))
         np.testing.assert_allclose(each.draws["log"], np.log(each.draws["variance"]), atol=1e-12)
     assert "ratio[1]" in fit.mismatch(finite_sample=True)
     assert "ratio" not in regression_fit.draws

@@ -15,6 +15,7 @@ from tests.support import assert_same_posteriors, bag, flat, numpyro_draws, repe
 pytestmark = pytest.mark.usefixtures("data_folder")
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("name", models.PROBLEMS)
 def test_replicates_match_numpyro_on_the_resampled_rows(name):
     model, data = models.PROBLEMS[name]()

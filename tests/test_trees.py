@@ -139,6 +139,7 @@ def test_likelihoods_match_paml_and_gradients_match_differences(name, tmp_path):
     assert mtmam.FREQUENCIES.sum() == pytest.approx(1)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("entry", ["JC S2", "HKY all", "GTR S1", "mtmam all"])
 def test_the_whales_standard_posterior(entry, data_folder, monkeypatch):
     """`python -m benchmarks.trees references` has all eight, with the pool for replicates."""

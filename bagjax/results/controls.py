@@ -65,15 +65,24 @@ class Controls:
             # each quantity apart, it would spoil the contrasts of those that are correlated.
             whitening = _inverse_root(covariance)
             pulls = covariance @ whitening
-            pulls *= calibration.slopes((self.scores @ pulls).T, (means @ whitening).T)
+            means = (means - means.mean(0)) @ whitening
+            pulls *= calibration.slopes((self.scores @ pulls).T, means.T)
+            # A replicate that is pulled far is often narrower, which the variance must allow for.
+            squares = means**2 + count * np.square(own @ whitening).reshape(
+                count, -1, len(pulls)
+            ).sum(1)
+            shares = calibration.slopes(np.square(self.scores @ pulls).T, squares.T).clip(0, 1)
             columns = tables.columns({name: values[:, ::step] for name, values in wanted.items()})
             starts = range(0, columns.shape[2], _QUANTITIES_AT_ONCE)
             blocks = (within(columns[..., start : start + _QUANTITIES_AT_ONCE]) for start in starts)
             loadings = np.concatenate([block.T @ own for block in blocks]) @ whitening
         loadings = np.nan_to_num(loadings, posinf=0, neginf=0)
-        variances, axes = np.linalg.eigh(pulls.T @ self.covariance @ pulls)
+        second = pulls * np.sqrt(shares)
+        variances, axes = np.linalg.eigh(second.T @ self.covariance @ second)
         root = axes * np.sqrt(variances.clip(0))
-        return Linear(loadings @ (self.scores @ pulls).T, loadings @ root)
+        return Linear(
+            *(loadings @ each for each in ((self.scores @ pulls).T, (self.scores @ second).T, root))
+        )
 
 
 def _inverse_root(covariance: np.ndarray) -> np.ndarray:
