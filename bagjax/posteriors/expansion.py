@@ -37,8 +37,10 @@ class Moments:
             raise ValueError("The model has no finite density at its posterior mean. Bag it.")
         # Where leverage follows slope in most units, as for a scale, it only reflects the
         # coordinate that was used, and third derivatives would cancel it.
-        ratios = (leverages - leverages.mean(0)) / np.where(slopes == 0, np.inf, slopes)
-        both = np.hstack([slopes, leverages - np.median(ratios, axis=0) * slopes])
+        offsets = leverages - leverages.mean(0)
+        following = np.median(offsets / np.where(slopes == 0, np.inf, slopes), axis=0) * slopes
+        follows = np.median(abs(offsets - following), axis=0) < np.median(abs(offsets), axis=0) / 2
+        both = np.hstack([slopes, leverages - follows * following])
         pulls, changes = np.split(resampler.sums(both) - both.sum(0), 2, axis=1)
         # A data set of another size scales the precision that the data give, but not the prior's.
         usual = np.split((resampler.size / resampler.num_units - 1) * both.sum(0), 2)
