@@ -117,11 +117,11 @@ def replicates() -> None:
         "| Model | M | Trees that hold 95% | From MrBayes | Between its runs | Largest clade gap |"
     )
     mrbayes.SAMPLES = 6000  # Enough to tell dozens of trees apart.
-    for model, size, interval in (("JC", 600, 40), ("HKY", 2000, 20), ("GTR", 2500, 10)):
+    for model, size, interval, chains in (("JC", 600, 40, 2), ("HKY", 2000, 130, 2), ("GTR", 2500, 10, 2), ("mtmam", "N^0.95", 11, 1), ("mtmam", 1300, 14, 1)):
         result = bagjax.bag_trees(
             **whales(model), engine="jax", bootstrap_size=size, num_bootstraps=CORES
         )
-        for index, runs in enumerate(peer_runs(whales(model), result.counts, interval, 2)):
+        for index, runs in enumerate(peer_runs(whales(model), result.counts, interval, chains)):
             ours, theirs = of_run(result, index), Counter(runs[0] + runs[1])
             spread = np.searchsorted(np.cumsum(list(ours.values())), 0.95) + 1
             gaps = distance(ours, theirs), distance(*map(Counter, runs)), clade_gap(ours, theirs)
