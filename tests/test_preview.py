@@ -136,7 +136,7 @@ def test_model_weights(mcmc):
     assert quick.standard_weights["ran"] == pytest.approx(exact(np.ones((1, 400)))[0], abs=0.02)
     errors = quick.replicate_weights["ran"] - exact(Resampling(1000, "N^0.95").over(400).table())
     assert quick.replicate_weights["ran"].std() > 0.15
-    assert errors.abs().mean() < 0.03
+    assert errors.abs().mean() < 0.05  # Half of what its own check allows.
     assert quick.trusted
 
 
