@@ -36,7 +36,7 @@ CASES: dict[str, tuple[Any, ...]] = {
     "select": ("select", None, 500, 100),
     "select 10N, 10B": ("select", None, 5000, 1000),
     "trees": ("trees", None, 1, 100),
-    "trees 10N, 10B": ("trees", None, 10, 1000),
+    "trees 10N": ("trees", None, 10, 100),
     "other": ("other", "heteroscedastic", 500, 100),
     "other 10N": ("other", "heteroscedastic", 5000, 100),
 }
