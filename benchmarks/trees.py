@@ -117,7 +117,13 @@ def replicates() -> None:
         "| Model | M | Trees that hold 95% | From MrBayes | Between its runs | Largest clade gap |"
     )
     mrbayes.SAMPLES = 6000  # Enough to tell dozens of trees apart.
-    for model, size, interval, chains in (("JC", 600, 40, 2), ("HKY", 2000, 130, 2), ("GTR", 2500, 10, 2), ("mtmam", "N^0.95", 11, 1), ("mtmam", 1300, 14, 1)):
+    for model, size, interval, chains in (
+        ("JC", 600, 40, 2),
+        ("HKY", 2000, 130, 2),
+        ("GTR", 2500, 10, 2),
+        ("mtmam", "N^0.95", 11, 1),
+        ("mtmam", 1300, 14, 1),
+    ):
         result = bagjax.bag_trees(
             **whales(model), engine="jax", bootstrap_size=size, num_bootstraps=CORES
         )
