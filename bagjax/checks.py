@@ -48,6 +48,16 @@ def names_among(name: str, value: Any, choices: Iterable[str]) -> tuple[str, ...
     return tuple(one_of(name, each, options) for each in names)
 
 
+def in_order(name: str, given: Any, names: list[str], lacking: str) -> Any:
+    """Values by name, as a list in the order of `names`. Anything else is left as it is."""
+    if not hasattr(given, "keys"):
+        return given
+    names_among(name, list(given.keys()), names)
+    if missing := [each for each in names if each not in given]:
+        raise ValueError(f"{name} has no {lacking} {listing(missing)}. Add it.")
+    return [given[each] for each in names]
+
+
 def suggest(word: str, choices: Iterable[str]) -> str:
     """A sentence that points from a mistyped word to the choices."""
     options = list(choices)

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from bagjax.checks import listing, names_among, suggest
+from bagjax.checks import in_order, listing, names_among, suggest
 from bagjax.posteriors.closed_form import ClosedSurvey
 from bagjax.posteriors.evidence.laplace import MOST_DIMENSIONS
 from bagjax.posteriors.model.analysis import Survey
@@ -163,11 +163,7 @@ def _refuse_unless_comparable(candidates: dict[str, Candidate]) -> None:
 def prior_probabilities(prior: Any, names: list[str]) -> np.ndarray:
     if prior is None:
         prior = np.ones(len(names))
-    if isinstance(prior, Mapping | pd.Series):
-        names_among("prior", list(prior.keys()), names)
-        if missing := [name for name in names if name not in prior]:
-            raise ValueError(f"prior has no probability for model {listing(missing)}. Add it.")
-        prior = [prior[name] for name in names]
+    prior = in_order("prior", prior, names, "probability for model")
     values = np.asarray(prior)
     numbers = values.shape == (len(names),) and values.dtype.kind in "iuf"
     if not (numbers and np.isfinite(values).all() and (values > 0).all()):

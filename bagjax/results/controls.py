@@ -67,11 +67,12 @@ class Controls:
             pulls = covariance @ whitening
             means = (means - means.mean(0)) @ whitening
             pulls *= calibration.slopes((self.scores @ pulls).T, means.T)
+            moves = (self.scores @ pulls).T
             # A replicate that is pulled far is often narrower, which the variance must allow for.
             squares = means**2 + count * np.square(own @ whitening).reshape(
                 count, -1, len(pulls)
             ).sum(1)
-            shares = calibration.slopes(np.square(self.scores @ pulls).T, squares.T).clip(0, 1)
+            shares = calibration.slopes(moves**2, squares.T).clip(0, 1)
             columns = tables.columns({name: values[:, ::step] for name, values in wanted.items()})
             starts = range(0, columns.shape[2], _QUANTITIES_AT_ONCE)
             blocks = (within(columns[..., start : start + _QUANTITIES_AT_ONCE]) for start in starts)
@@ -80,9 +81,8 @@ class Controls:
         second = pulls * np.sqrt(shares)
         variances, axes = np.linalg.eigh(second.T @ self.covariance @ second)
         root = axes * np.sqrt(variances.clip(0))
-        return Linear(
-            *(loadings @ each for each in ((self.scores @ pulls).T, (self.scores @ second).T, root))
-        )
+        eased = np.sqrt(shares)[:, None] * moves
+        return Linear(loadings @ moves, loadings @ eased, loadings @ root)
 
 
 def _inverse_root(covariance: np.ndarray) -> np.ndarray:

@@ -7,9 +7,8 @@ from functools import cached_property
 from typing import Any
 
 import numpy as np
-import pandas as pd
 
-from bagjax.checks import listing, names_among, positive, whole_number
+from bagjax.checks import in_order, listing, names_among, positive, whole_number
 from bagjax.posteriors.subsets.design import Encoding
 
 
@@ -149,14 +148,8 @@ def _requirements(encoding: Encoding, requires: Any) -> np.ndarray:
     return needs
 
 
-def _chances(prior: Any, names: list[str]) -> np.ndarray:
-    given = prior
-    if isinstance(prior, Mapping | pd.Series):
-        names_among("inclusion_prior", list(prior.keys()), names)
-        if missing := [name for name in names if name not in prior]:
-            raise ValueError(f"inclusion_prior has no value for {listing(missing)}. Add it.")
-        prior = [prior[name] for name in names]
-    values = np.asarray(prior)
+def _chances(given: Any, names: list[str]) -> np.ndarray:
+    values = np.asarray(in_order("inclusion_prior", given, names, "value for"))
     fits = values.dtype.kind in "iuf" and values.shape in ((), (len(names),))
     if not (fits and ((values >= 0) & (values <= 1)).all()):
         raise ValueError(
