@@ -21,6 +21,7 @@ from scipy.special import expit, log_expit
 
 from bagjax.core.execute import pick, put, stack
 from bagjax.inference.mass_matrix import MassMatrix, refit
+from bagjax.inference.modes import in_main_mode
 from bagjax.inference.normal import Normal
 from bagjax.inference.nuts import sampling
 from bagjax.inference.nuts.chains import Chains
@@ -57,7 +58,7 @@ def estimate(chains: Chains, sample: Sample, failed: np.ndarray) -> Estimate:
         if len(which):
             length = max(min(multiple * num_draws, _MOST_VALUES // dimension), num_draws)
             iterations = multiple * sample.iterations[which].astype(int)
-            longer = sampling.begin(chains, which, length, iterations, densities=True)
+            longer = sampling.begin(chains, which, length, iterations, gradients=True)
             log[which], error[which] = _from_sample(chains, longer, which, generators)
     return Estimate(log, error)
 
@@ -80,8 +81,10 @@ def _from_sample(
 ) -> Estimate:
     draws, potentials, gradients = (np.asarray(each)[which] for each in sample[:3])
     mass_matrix, half = pick(chains.state.mass_matrix, which), draws.shape[1] // 2
-    gradients = mass_matrix.unwhiten_gradient(gradients[:, :half])
-    earlier = draws[:, :half]
+    # A normal across two modes would overlap neither. The other's draws still count, by its share.
+    main = in_main_mode(mass_matrix.whiten(draws[:, :half]), chains.jump[which])[..., None]
+    earlier, gradients = (np.take_along_axis(each, main, 1) for each in (draws, gradients))
+    gradients = mass_matrix.unwhiten_gradient(gradients)
     normal = Normal.fitted(refit(mass_matrix, earlier, gradients), earlier, gradients)
     at_posterior = -potentials[:, half:] - normal.log_density(draws[:, half:])
     count, ess = at_posterior.shape[1], _ess(at_posterior)

@@ -76,7 +76,7 @@ class Program:
         return {
             "sampler": partial(self._call, self._advance, (), None, loaded, blank),
             "short": partial(
-                self._call, self._walk, (), None, loaded, *self._walking(begin, still, 0)
+                self._call, self._walk, (), None, loaded, *self._walking(begin, still, np.arange(0))
             ),
             "descent": partial(self._call, self._apply, (downhill,), None, loaded, *start),
             "values": partial(self._call, self._values, (names,), None, loaded, draws),
@@ -103,16 +103,15 @@ class Program:
         on_host = jax.tree.map(np.asarray, out)
         return jax.tree.map(lambda a: a[:count, :keep] if a.ndim > 1 else a[:count], on_host)
 
-    def walk(self, loaded: Weights, starts: Start, schedule: Schedule) -> Walk:
-        """A whole short chain from each start."""
+    def walk(self, loaded: Weights, starts: Start, schedule: Schedule, which: np.ndarray) -> Walk:
+        """A whole short chain from each of the starts numbered `which`."""
 
         def agrees(out: Walk) -> bool:
-            draw, potential = (np.asarray(each)[0, 0] for each in (out.draws, out.potentials))
-            return self._close(potential, self._reference(loaded, 0, draw)[0])
+            draw, potential = (np.asarray(each)[which[0], 0] for each in out[:2])
+            return self._close(potential, self._reference(loaded, which[0], draw)[0])
 
-        count = len(starts.key)
-        out = self._call(self._walk, (), agrees, loaded, *self._walking(starts, schedule, count))
-        return jax.tree.map(lambda array: np.asarray(array)[:count], out)
+        out = self._call(self._walk, (), agrees, loaded, *self._walking(starts, schedule, which))
+        return jax.tree.map(lambda array: np.asarray(array)[which], out)
 
     def values(self, loaded: Weights, draws: np.ndarray, names: tuple[str, ...]) -> Arrays:
         """The named sites at draws shaped (chain, draw, coordinate)."""
@@ -239,11 +238,11 @@ class Program:
         self._called.add(function.__name__)
         return found
 
-    def _walking(self, starts: Start, schedule: Schedule, count: int) -> tuple:
-        """The arguments for the first `count` chains to walk."""
+    def _walking(self, starts: Start, schedule: Schedule, which: np.ndarray) -> tuple:
+        """The arguments for those chains to walk."""
         kinds = "int32", "int32", self.precision, self.precision, "bool"
         plan = Schedule._make(np.asarray(*each) for each in zip(schedule, kinds, strict=True))
-        return self._padded(starts), np.arange(self.width) < count, plan
+        return self._padded(starts), np.isin(np.arange(self.width), which), plan
 
     def _stopping(self, stop: Descent, count: int) -> Descent:
         """For the first `count` chains. The rest take no gradient at all."""

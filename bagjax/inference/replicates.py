@@ -52,6 +52,7 @@ class Replicates:
     evidence: EvidenceEstimator | None
     #: The task's density in other coordinates, for replicates caught in a funnel.
     non_centred: WeightedDensity | None
+    seeks_modes: bool = True  #: Whether scouts look for second modes.
 
     def trial(
         self, wanted: range, scouted: int, progress: str | None
@@ -62,6 +63,7 @@ class Replicates:
         tuning = pick(_states(self.standard, self.whole)[0], 0)
         chains = self._short(trial.first_guess(self.standard, tuning))
         target = max(self.task.programs.settings.target_accept, _least_accept_rate(self.standard))
+        scouted *= self.seeks_modes
         if not (found := trial.run_trial(chains, self.counts, target, scouted, progress)):
             return None
         schedule, fits = found
@@ -76,15 +78,13 @@ class Replicates:
         return self._mended(fits, indices, progress)
 
     def _short(self, schedule: Schedule) -> ShortChains:
-        start, draws = self._sampler.start, self.standard.warm_start["draws"]
-        centre = draws[..., : self.whole.num_dense].mean((0, 1))
         return ShortChains(
             task=self.task,
             purpose="short",
             num_draws=DRAWS,
-            start=start,
+            start=self._sampler.start,
             schedule=schedule,
-            centre=centre,
+            centre=self._centre,
         )
 
     def _mended(self, short: Fits, indices: Sequence[int], progress: str | None) -> Fits:
@@ -120,7 +120,12 @@ class Replicates:
 
     @cached_property
     def _sampler(self) -> Sampler:
-        return _first_attempt(self.task, self.whole, self.standard, self.evidence)
+        first = _first_attempt(self.task, self.whole, self.standard, self.evidence)
+        return replace(first, centre=self._centre if self.seeks_modes else None)
+
+    @cached_property
+    def _centre(self) -> np.ndarray:
+        return self.standard.warm_start["draws"][..., : self.whole.num_dense].mean((0, 1))
 
 
 def _least_accept_rate(standard: Fits) -> float:

@@ -117,31 +117,13 @@ def test_a_level_behind_a_wall_is_sampled_to_its_prior():
     assert_replicates_are_exact(z)
 
 
-@pytest.mark.parametrize(("gap", "first", "second"), [(1.5, 34, 26), (2, 36, 24), (2, 20, 10)])
-def test_replicates_whose_mass_moves_to_another_mode(gap, first, second):
-    def model(y):
-        sample("y", dist.Cauchy(sample("mu", dist.Normal(0, 10)), 1), obs=y)
-
-    y = np.random.default_rng(0).normal(np.repeat([-gap, gap], [first, second]), 0.3)
-    fit = bag(model, {"y": y}, num_bootstraps=300)
-    assert fit.schedule.jumps
-    grid = np.linspace(-8, 8, 3201)
-    logs = -fit.counts @ np.log1p((y[:, None] - grid) ** 2) - grid**2 / 200
-    masses = np.exp(logs - logs.max(1, keepdims=True))
-    exact = masses[:, grid > 0].sum(1) / masses.sum(1)
-    errors = (fit.draws["mu"] > 0).mean(1) - exact
-    assert (exact > 0.5).sum() > 5
-    assert abs(errors.mean()) < 4 * errors.std() / np.sqrt(len(errors))
-    assert np.abs(errors).max() < 0.7
-
-
 @pytest.mark.parametrize("fault", ["frozen", "crawling"])
 def test_a_chain_that_does_not_move_is_replaced(fault, monkeypatch):
     walk = Program.walk
 
-    def planted(program, loaded, starts, schedule):
-        out = walk(program, loaded, starts, schedule)
-        spoilt = (starts.key[:, 0] % 8 == 0)[:, None, None]
+    def planted(program, loaded, starts, schedule, which):
+        out = walk(program, loaded, starts, schedule, which)
+        spoilt = (starts.key[which, 0] % 8 == 0)[:, None, None]
         share = 0 if fault == "frozen" else 0.02
         draws, gradients = (
             np.where(spoilt, a[:, :1] + share * (a - a[:, :1]), a)

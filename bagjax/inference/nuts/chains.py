@@ -1,7 +1,7 @@
 """A batch of independent chains, advanced together. No chain's path depends on another's."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import numpy as np
@@ -61,6 +61,10 @@ class Chains:
     before_segment: Callable[[str], None]
     max_depth: int = MAX_TREE_DEPTH
     stage: str = "warm-up"
+    jump: np.ndarray = field(init=False)  #: As in a `Request`.
+
+    def __post_init__(self) -> None:
+        self.jump = np.zeros_like(self.state.position)
 
     @property
     def every_chain(self) -> np.ndarray:
@@ -106,6 +110,7 @@ class Chains:
             target_accept=each(target_accept, float),
             iterations=each(iterations),
             keep=each(keep),
+            jump=self.jump,
         )
         out = self.program.advance(self.weights, request, gradients)
         if len(which) < len(self.keys):

@@ -54,6 +54,7 @@ class Request[Array: (np.ndarray, jax.Array)](NamedTuple):
     target_accept: Array  #: 0 holds the step fixed.
     iterations: Array
     keep: Array  #: How many of the iterations to return, evenly spaced.
+    jump: Array  #: Unless it is 0, each iteration first tries this or its opposite; see `modes`.
 
 
 class Segment[Array: (np.ndarray, jax.Array)](NamedTuple):
@@ -86,13 +87,20 @@ def advance(potential: Potential, deepest: int, length: int, request: Request) -
     start_tuning, tune = dual_averaging(gamma=0.15)
     adapting = request.target_accept > 0
     key = key_from(request.key)
+    # A jump is such a step too, from the other mode, and takes a turn of the loop to itself.
+    turns = 1 + request.jump.any().astype(request.iterations.dtype)
 
-    def iterate(i: jax.Array, carry: tuple) -> tuple:
+    def iterate(turn: jax.Array, carry: tuple) -> tuple:
         state, step, tuning, out = carry
-        own_key = random.fold_in(key, request.elapsed + i + 1)
-        depth = jnp.where(i < 0, 1, jnp.minimum(_depth_limit(step, request), deepest))
-        tree = _tree(whitened, own_key, state, (i >= 0) * step, (depth, deepest))
-        state = IntegratorState(tree.z_proposal, None, tree.z_proposal_pe, tree.z_proposal_grad)
+        i, jumps = turn // turns, turn % turns < turns - 1
+        glides = (i >= 0) & ~jumps
+        own_key = random.fold_in(key, (request.elapsed + i + 1) * (1 - 2 * jumps))
+        depth = jnp.where(glides, jnp.minimum(_depth_limit(step, request), deepest), 1)
+        shift = jumps * request.jump
+        tree = _tree(whitened, own_key, state, shift, glides * step, (depth, deepest))
+        is_refused = jumps & (tree.z_proposal_pe == state.potential_energy)
+        place = jnp.where(is_refused, state.z, tree.z_proposal)
+        state = IntegratorState(place, None, tree.z_proposal_pe, tree.z_proposal_grad)
         accept = tree.sum_accept_probs / tree.num_proposals
         tuning = tune(_wanted_acceptance(step, request) - accept, tuning)
         step, settled = jnp.where(
@@ -112,13 +120,14 @@ def advance(potential: Potential, deepest: int, length: int, request: Request) -
         )
         unmoved = *carry[1:3], carry[3][3:]
         step, tuning, totals = jax.tree.map(
-            partial(jnp.where, i < 0), unmoved, (step, tuning, out[3:])
+            partial(jnp.where, glides), (step, tuning, out[3:]), unmoved
         )
         return state, step, tuning, Segment._make([*out[:3], *totals])
 
-    empty = idle(length, request)._replace(evaluations=jnp.ones_like(request.step))
+    probes = 1 + (turns - 1) * request.iterations
+    empty = idle(length, request)._replace(evaluations=probes.astype(request.step.dtype))
     carry = (start, request.step, start_tuning(jnp.log(request.step)), empty)
-    return lax.fori_loop(-1, request.iterations, iterate, carry)[-1]
+    return lax.fori_loop(-1, turns * request.iterations, iterate, carry)[-1]
 
 
 def blank_request(dimension: int, num_dense: int) -> Request:
@@ -135,6 +144,7 @@ def blank_request(dimension: int, num_dense: int) -> Request:
         target_accept=real,
         iterations=whole,
         keep=whole,
+        jump=np.zeros((1, dimension)),
     )
 
 
@@ -177,16 +187,20 @@ def _tree(
     potential: Potential,
     key: jax.Array,
     state: IntegratorState,
+    shift: jax.Array,
     step: jax.Array,
     depths: tuple[jax.Array, int],
 ) -> Any:
-    """One NUTS transition, from a fresh momentum. `depths` are its limit, and any limit's bound."""
+    """One NUTS transition, from a fresh momentum, whose sign is also the coin for the `shift`.
+
+    `depths` are its limit, and any limit's bound.
+    """
     momentum_key, tree_key = random.split(key)
     momentum = random.normal(momentum_key, state.z.shape, state.z.dtype)
     return build_tree(
         lambda kick, _, state: leapfrog(potential, kick, state),
         _kinetic,
-        state._replace(r=momentum),
+        state._replace(z=state.z + jnp.sign(momentum[0]) * shift, r=momentum),
         jnp.ones_like(momentum),
         2 * jnp.tan(step / 2),
         tree_key,

@@ -14,6 +14,7 @@ from bagjax.inference.fitter import Fitter
 from bagjax.inference.nuts import sampling
 from bagjax.inference.nuts.chains import Chains, State
 from bagjax.inference.nuts.sampling import Sample
+from bagjax.inference.nuts.scouts import follow_second_modes
 from bagjax.inference.nuts.warmup import chosen_warmup, fast_warmup
 from bagjax.inference.settings import MAX_TREE_DEPTH
 
@@ -35,11 +36,14 @@ class Sampler(Fitter[State]):
     vectorised_depth: int = MAX_TREE_DEPTH
     keeps_state: bool = False
     attempt: int = 0
+    #: The standard mean of the global coordinates, if scouts are to look for second modes.
+    centre: np.ndarray | None = None
 
     def fit(self, chunk: Chunk) -> Fits:
         chains = self._chains(chunk)
         if self.vectorised and not self.attempt:
             chains.max_depth = self.vectorised_depth
+        origin = chains.state.position.copy()
         self.warm_up(chains)
         checked, dimension = self.num_draws, self.task.density.dimension
         if dimension > 30:  # From few draws, the worst of so many would fail its checks by chance.
@@ -49,6 +53,9 @@ class Sampler(Fitter[State]):
         result = sampling.begin(chains, chains.every_chain, checked, iterations, wanted)
         chains.max_depth = MAX_TREE_DEPTH
         self._finish(chunk, chains, result)
+        if self.centre is not None:
+            keys = self.keys(chunk, f"{self.purpose}{self.attempt} scouts")
+            follow_second_modes(chains, result, origin, self.centre, keys, self._target_ess)
 
         kept = result.draws
         if checked > self.num_draws:

@@ -18,9 +18,8 @@ class Sample(NamedTuple):
     """Unconstrained draws and their statistics, with a leading axis over chains."""
 
     draws: np.ndarray
-    #: The potential at each draw and its whitened gradient, or None if they are not wanted.
-    potentials: np.ndarray | None
-    gradients: np.ndarray | None
+    potentials: np.ndarray
+    gradients: np.ndarray | None  #: Whitened; or None if they are not wanted.
     iterations: np.ndarray
     accept: np.ndarray  #: Summed over iterations, like the two below.
     divergences: np.ndarray
@@ -53,12 +52,12 @@ def planned_iterations(ess: np.ndarray, iterations: np.ndarray, draws: int, targ
 
 
 def begin(
-    chains: Chains, which: np.ndarray, num_draws: int, iterations: np.ndarray, densities: bool
+    chains: Chains, which: np.ndarray, num_draws: int, iterations: np.ndarray, gradients: bool
 ) -> Sample:
     """A new sample for all the chains, of which those numbered `which` are run and filled in."""
     chains.stage = "sampling"
     shape = (len(chains.keys), num_draws, chains.state.position.shape[1])
-    extras = (np.empty(shape[:2]), np.empty(shape)) if densities else (None, None)
+    extras = np.empty(shape[:2]), np.empty(shape) if gradients else None
     result = Sample(np.empty(shape), *extras, *np.zeros((6, shape[0])))
     _run(chains, result, which, iterations)
     return result
@@ -119,7 +118,7 @@ def _run(chains: Chains, result: Sample, which: np.ndarray, iterations: np.ndarr
     """Run more iterations, and give them their share of the kept draws, evenly thinned."""
     num_draws = result.draws.shape[1]
     shares = np.ceil(num_draws * iterations / (result.iterations[which] + iterations)).astype(int)
-    records = ("draws",) if result.gradients is None else ("draws", "potentials", "gradients")
+    records = ("draws", "potentials") + ("gradients",) * (result.gradients is not None)
     for chain, older in zip(which, num_draws - shares, strict=True):
         for record in (getattr(result, name) for name in records if older):
             record[chain, :older] = record[chain, np.arange(older) * num_draws // older]

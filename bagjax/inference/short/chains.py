@@ -4,7 +4,7 @@ With B chains of n effective draws, a bagged mean has the error variance (betwee
 so a chain need only settle and give a dozen or so. One is suspect, and is run again, if it is
 
     rough: it diverges or is often rejected, as when its posterior is far narrower, or it is frozen;
-    far: its gradients show that it has not covered its posterior, by `checks`.
+    far: its gradients show that it has not covered its posterior, by `coverage`.
 """
 
 from collections.abc import Sequence
@@ -15,12 +15,14 @@ import numpy as np
 from bagjax.core.execute import Chunk, across_cores, not_finite, put
 from bagjax.core.problem import Fits
 from bagjax.core.schemes import Counts
+from bagjax.inference.coverage import is_far, is_rough
+from bagjax.inference.density import Weights
 from bagjax.inference.fitter import Fitter
 from bagjax.inference.mass_matrix import refit
+from bagjax.inference.modes import STAY, Visit, scouted
 from bagjax.inference.nuts.chains import State
-from bagjax.inference.short.checks import is_far, is_rough
-from bagjax.inference.short.kernel import Schedule, Start, Walk
-from bagjax.inference.short.modes import jumping, scouted
+from bagjax.inference.program import Program
+from bagjax.inference.short.kernel import DRAWS, Schedule, Start, Walk
 from bagjax.stats.pooled import OF_RESULT, slowness
 
 
@@ -30,7 +32,7 @@ class ShortChains(Fitter[State]):
     centre: np.ndarray  #: The standard posterior's mean, in the global coordinates.
     #: For a second attempt: how many walks first refit each chain's own mass matrix.
     refits: int = 0
-    only_scouts: bool = False  #: If so, its fits say only which replicates have two modes.
+    only_scouts: bool = False  #: If so, its fits say only what scouts found.
 
     def mend(
         self, fits: Fits, counts: Counts, indices: Sequence[int], progress: str | None
@@ -46,36 +48,32 @@ class ShortChains(Fitter[State]):
 
     def fit(self, chunk: Chunk) -> Fits:
         program, weights, state = self.load(chunk)
-        count, spent = len(chunk.indices), list[np.ndarray]()
-
-        def walk(start: Start, schedule: Schedule) -> Walk:
-            chunk.proceed("sampling" if program.has_walked else "compiling")
-            keys = self.keys(chunk, f"{self.purpose}{len(spent)}")
-            out = program.walk(weights, start._replace(key=keys), schedule)
-            spent.append(out.evaluations.astype(np.int64))
-            return out
-
+        count, plain = len(chunk.indices), self.schedule._replace(jumps=False)
         start = Start(np.zeros(0), state.position, state.mass_matrix, np.zeros_like(state.position))
-        plain = self.schedule._replace(jumps=False)
-        for _ in range(self.refits):
-            out = walk(start, plain._replace(iterations=plain.iterations // 3))
+        walker = _Walker(self, chunk, program, weights, start, np.zeros(count, np.int64))
+        for number in range(self.refits):
+            out = walker.walk(str(number), plain._replace(iterations=plain.iterations // 3))
             slopes = start.mass_matrix.unwhiten_gradient(out.gradients)
             mass_matrix = refit(start.mass_matrix, out.draws.astype(float), slopes)
             start = start._replace(position=out.draws[:, -1], mass_matrix=mass_matrix)
-        out = walk(start, plain)
+            walker.start = start
+        out = walker.walk(str(self.refits), plain)
         arguments = start.mass_matrix, out.draws, out.gradients
-        rough, far = is_rough(out, plain), across_cores(is_far, *arguments, values=out.draws.size)
+        rough = is_rough(out.accept / plain.iterations, out.divergences)
+        far = across_cores(is_far, *arguments, values=out.draws.size)
         if self.refits:  # Gradients mislead at a wall, and nothing pooled vouches for these chains.
             head = start.mass_matrix.split(out.draws)[0]
             far |= ~(slowness(head.mT).max(1, initial=0) < OF_RESULT.slowness)
         positions, iterations = out.draws, plain.iterations
         if self.schedule.jumps or self.only_scouts:
-            start, is_sound = start._replace(position=state.position), ~(rough | far)
-            with np.errstate(all="ignore"):
-                start, bimodal = scouted(walk, start, plain, out, is_sound, self.centre)
+            own = Visit(*out[:3], ~(rough | far))
+            modes = scouted(walker, own, start.mass_matrix, state.position, self.centre)
             if self.only_scouts:
-                return Fits({}, {"two modes": bimodal}, {"gradients": np.sum(spent, axis=0)})
-            positions, iterations = walk(start, jumping(plain)).draws, jumping(plain).iterations
+                return Fits({"handicap": modes.handicap}, {}, {"gradients": walker.gradients})
+            # Only one iteration in four tries to leave its mode.
+            iterations = 4 * max(plain.iterations, 2 * DRAWS)
+            walker.start = start._replace(position=modes.position, jump=modes.jump)
+            positions = walker.walk("jumps", self.schedule._replace(iterations=iterations)).draws
         draws = self.values(chunk, program, weights, positions)
         statistics = {
             "ess_bulk": np.full(count, np.nan),
@@ -85,10 +83,48 @@ class ShortChains(Fitter[State]):
             "accept_rate": out.accept.astype(float) / plain.iterations,
             "step_size": np.full(count, plain.step_size),
             "iterations": np.full(count, iterations),
-            "gradients": np.sum(spent, axis=0),
+            "gradients": walker.gradients,
             "attempts": np.ones(count, int),
         }
         return Fits(draws, {"rough": rough, "far": far | not_finite(draws, count)}, statistics)
+
+
+@dataclass(eq=False)
+class _Walker:
+    """Runs one chunk's chains and their scouts, and counts their gradients."""
+
+    chains: ShortChains
+    chunk: Chunk
+    program: Program
+    weights: Weights
+    start: Start
+    gradients: np.ndarray
+
+    def walk(self, name: str, schedule: Schedule) -> Walk:
+        return self._run(name, schedule, np.arange(len(self.gradients)), self.start.position)
+
+    def travel(self, name: str, which: np.ndarray, places: np.ndarray, leg: int) -> np.ndarray:
+        schedule = travelling(self.chains.schedule, leg)
+        return self._run(name, schedule, which, places).draws[:, 0]
+
+    def stay(self, name: str, which: np.ndarray, places: np.ndarray) -> Visit:
+        schedule = self.chains.schedule._replace(iterations=STAY, jumps=False)
+        out = self._run(name, schedule, which, places)
+        return Visit(*out[:3], ~is_rough(out.accept / STAY, out.divergences))
+
+    def _run(self, name: str, schedule: Schedule, which: np.ndarray, places: np.ndarray) -> Walk:
+        self.chunk.proceed("sampling" if self.program.has_walked else "compiling")
+        keys = self.chains.keys(self.chunk, f"{self.chains.purpose}{name}")
+        start = self.start._replace(key=keys, position=places)
+        out = self.program.walk(self.weights, start, schedule, which)
+        self.gradients[which] += out.evaluations.astype(np.int64)
+        return out
+
+
+def travelling(schedule: Schedule, leg: int) -> Schedule:
+    """A scout's. On a slope, long steps are refused; and long trajectories carry it far."""
+    step = min(schedule.step_size, 0.5)
+    return Schedule(2 + 6 * leg, 1, step, max(schedule.num_steps, 2.5 / step))
 
 
 def put_attempts(fits: Fits, places: np.ndarray, again: Fits) -> None:

@@ -18,11 +18,11 @@ from scipy import special
 from bagjax.core.execute import pick
 from bagjax.core.problem import Fits
 from bagjax.core.schemes import Counts
+from bagjax.inference import modes
 from bagjax.inference.nuts.chains import State
 from bagjax.inference.nuts.kernel import SINGLE_STEP
-from bagjax.inference.short.chains import ShortChains
+from bagjax.inference.short.chains import ShortChains, travelling
 from bagjax.inference.short.kernel import DRAWS, Schedule
-from bagjax.inference.short.modes import DISTANCES
 from bagjax.stats import pooled
 from bagjax.stats.diagnostics import mixing
 
@@ -116,13 +116,16 @@ def _any_have_two_modes(
     """Among as many replicates as cost little. The gap between two modes grows as N, and counts
     move it by only the root of N, so it is small data sets whose modes change places."""
     brief = chains.schedule._replace(iterations=DRAWS)
-    gradients = (2 + len(DISTANCES)) * (brief.warmup + DRAWS) * max(brief.num_steps, 1)
+    gradients = (brief.warmup + DRAWS) * max(brief.num_steps, 1)
+    leg = travelling(brief, 1)  # About what a scout takes to come back.
+    gradients += len(modes.DISTANCES) * leg.warmup * leg.num_steps
     each = gradients * chains.task.density.microseconds + _OVERHEAD
     count = min(int(_FOR_SCOUTS / each), most)
     if not (count and len(chains.centre)):
         return False
     scouts = replace(chains, purpose="scout", schedule=brief, only_scouts=True)
-    return bool(scouts.run(counts, range(count), progress and "scouts").failed.any())
+    found = scouts.run(counts, range(count), progress and "scouts")
+    return modes.may_change_places(found.values["handicap"])
 
 
 def _with_step(schedule: Schedule, factor: float) -> Schedule:

@@ -100,8 +100,7 @@ class NumPyroProblem(ModelProblem):
     def trial(self, scheme: Scheme, standard: Fits, progress: str | None) -> Fits:
         width = scheme.num_bootstraps  # That of the programs which are compiled already.
         scheme = replace(scheme, num_bootstraps=max(width, SCOUTED)) if scheme.is_random else scheme
-        # With `init`, the user has said which mode is meant.
-        scouted = 0 if self.starts else SCOUTED if scheme.is_random else TRIAL
+        scouted = SCOUTED if scheme.is_random else TRIAL
         indices = range(min(width, TRIAL))
         replicates = self._replicates(scheme, standard, width, short=True)
         if not (found := replicates.trial(indices, scouted, progress)):
@@ -181,7 +180,10 @@ class NumPyroProblem(ModelProblem):
             Programs(self.settings, count, short), density, self.shared(scheme), scheme.seed
         )
         non_centred = forms[1][1] if density.may_have_funnel else None
-        return Replicates(task, whole, standard, scheme.counts, self._bridge, non_centred)
+        seeks_modes = not self.starts  # With `init`, the user has said which mode is meant.
+        return Replicates(
+            task, whole, standard, scheme.counts, self._bridge, non_centred, seeks_modes
+        )
 
     def densities(self, scheme: Scheme) -> tuple[NumPyroDensity, NumPyroDensity]:
         """That of the standard posterior, and that of the replicates."""

@@ -14,7 +14,6 @@ own. With over about 100 global coordinates, they can miss one that lies along n
 import numpy as np
 
 from bagjax.inference.mass_matrix import MassMatrix
-from bagjax.inference.short.kernel import Schedule, Walk
 
 _LEAST_ACCEPT_RATE = 0.45
 #: For a mean gradient, in its own sds. Among thousands of effects, some miss by chance the steep
@@ -26,9 +25,9 @@ _LEAST_CURVATURE = 1 / 9
 _DIRECTIONS = 4
 
 
-def is_rough(walk: Walk[np.ndarray], schedule: Schedule) -> np.ndarray:
+def is_rough(accept_rate: np.ndarray, divergences: np.ndarray) -> np.ndarray:
     """Whether each chain's steps are too long for its posterior."""
-    return (walk.divergences > 0) | ~(walk.accept > _LEAST_ACCEPT_RATE * schedule.iterations)
+    return (divergences > 0) | ~(accept_rate > _LEAST_ACCEPT_RATE)
 
 
 def is_far(mass_matrix: MassMatrix, draws: np.ndarray, gradients: np.ndarray) -> np.ndarray:

@@ -1,0 +1,76 @@
+"""Second `modes` of long chains. Each sends scouts, so that none depends on a trial."""
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from bagjax.core.execute import pick, put
+from bagjax.inference.coverage import is_rough
+from bagjax.inference.descent import Descent
+from bagjax.inference.modes import STAY, Visit, scouted
+from bagjax.inference.nuts import sampling
+from bagjax.inference.nuts.chains import Chains
+from bagjax.inference.nuts.sampling import Sample
+
+_DEPTH, _ACCEPT_RATE, _SETTLING = 6, 0.7, 8
+#: Trees of longer steps are cut short, and such steps are refused on a slope.
+_MOST_STEP = 0.7
+
+
+def follow_second_modes(
+    chains: Chains,
+    result: Sample,
+    origin: np.ndarray,
+    centre: np.ndarray,
+    keys: np.ndarray,
+    target_ess: int,
+) -> None:
+    """Draw again, with jumps, for the chains that have two modes. They began at `origin`."""
+    failed = np.any([*sampling.faults(result, target_ess).values()], axis=0)
+    if failed.all() or not len(centre):
+        return
+    own = Visit(result.draws, result.potentials, np.zeros(0), ~failed)
+    state = pick(chains.state, chains.every_chain)
+    copies = replace(chains, keys=keys, state=state, max_depth=_DEPTH, stage="scouting")
+    found = scouted(_Scouts(copies, chains.state.step), own, state.mass_matrix, origin, centre)
+    chains.state.gradients[:] = state.gradients
+    if not len(which := np.flatnonzero(found.are_two)):
+        return
+    put((chains.state.position, chains.jump), which, pick(found[1:], which))
+    # Half of the jumps go the wrong way.
+    iterations = 2 * result.iterations[which].astype(int)
+    wanted = result.gradients is not None
+    again = sampling.begin(chains, which, result.draws.shape[1], iterations, wanted)
+    put(result, which, pick(again, which))
+    while len(slow := np.intersect1d(sampling.unfinished(chains, result, target_ess, 1), which)):
+        sampling.extend(chains, result, slow, target_ess)
+
+
+@dataclass(frozen=True)
+class _Scouts:
+    chains: Chains
+    step: np.ndarray
+
+    def travel(self, _: str, which: np.ndarray, places: np.ndarray, leg: int) -> np.ndarray:
+        """NUTS only wanders in a heavy tail, so an optimiser goes first."""
+        chains = self.chains
+        if leg:
+            self._place(places)
+            return chains.advance(which, _SETTLING, 1, _ACCEPT_RATE).draws[:, 0]
+        # As in the warm-up, it stops short of the mode, which may lie far from the draws.
+        stop = Descent(limit=40, gain=places.shape[1] / 4, patience=2)
+        found, spent = chains.program.descend(
+            chains.weights, places, chains.state.mass_matrix, stop
+        )
+        chains.state.gradients[which] += spent[which].astype(np.int64)
+        return found[which]
+
+    def stay(self, _: str, which: np.ndarray, places: np.ndarray) -> Visit:
+        self._place(places)
+        out = self.chains.advance(which, STAY, STAY, _ACCEPT_RATE, gradients=True)
+        is_sound = ~is_rough(out.accept / STAY, out.divergences)
+        return Visit(out.draws, out.potentials, out.gradients, is_sound)
+
+    def _place(self, places: np.ndarray) -> None:
+        self.chains.state.position[:] = places
+        self.chains.state.step[:] = np.minimum(self.step, _MOST_STEP)
