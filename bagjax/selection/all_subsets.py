@@ -128,7 +128,9 @@ class AllSubsets:
         prefixes = pick(blocks, block).joined(pick(early, row))
         leaf = self._draw_leaves(inner, block, prefixes, within)
         models = self._bits(prefixes.has | late.has[leaf])
-        return ModelPosterior(np.asarray(inclusion), sizes, models, peak + np.log(total))
+        return ModelPosterior(
+            np.asarray(inclusion), sizes, models, np.asarray(peak + np.log(total))
+        )
 
     @property
     def _compiles(self) -> bool:

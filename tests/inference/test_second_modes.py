@@ -44,7 +44,7 @@ def test_short_chains_follow_it(shape):
     assert_modes_are_weighed(fit, clumps(*shape))
 
 
-@pytest.mark.parametrize("shape", NEAR[1:] + FAR)
+@pytest.mark.parametrize("shape", NEAR + FAR)
 def test_long_chains_follow_it(shape):
     fit = bag(cauchy, {"y": clumps(*shape)}, num_bootstraps=300, target_ess=100)
     assert_modes_are_weighed(fit, clumps(*shape))

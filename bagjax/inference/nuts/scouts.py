@@ -26,19 +26,25 @@ def follow_second_modes(
     target_ess: int,
 ) -> None:
     """Draw again, with jumps, for the chains that have two modes. They began at `origin`."""
-    failed = np.any([*sampling.faults(result, target_ess).values()], axis=0)
-    if failed.all() or not len(centre):
+    if not len(centre):
         return
-    own = Visit(result.draws, result.potentials, np.zeros(0), ~failed)
     state = pick(chains.state, chains.every_chain)
     copies = replace(chains, keys=keys, state=state, max_depth=_DEPTH, stage="scouting")
-    found = scouted(_Scouts(copies, chains.state.step), own, state.mass_matrix, origin, centre)
+    scouts, faults = _Scouts(copies, chains.state.step), sampling.faults(result, target_ess)
+    is_sound = ~(faults["divergences"] | faults["tree depth"])
+    some = np.s_[:, np.arange(STAY) * result.draws.shape[1] // STAY]
+    draws = result.draws[some]
+    own = Visit(draws, result.potentials[some], np.zeros_like(draws), is_sound)
+    # A chain that is slow may be crossing between modes, and then only a brief stay shows one.
+    if len(slow := np.flatnonzero(is_sound & (faults["r_hat"] | faults["low ess"]))):
+        put(own, slow, scouts.stay("own", slow, chains.state.position))
+    found = scouted(scouts, own, state.mass_matrix, origin, centre)
     chains.state.gradients[:] = state.gradients
     if not len(which := np.flatnonzero(found.are_two)):
         return
     put((chains.state.position, chains.jump), which, pick(found[1:], which))
     # Half of the jumps go the wrong way.
-    iterations = 2 * result.iterations[which].astype(int)
+    iterations = 2 * np.minimum(result.iterations[which], 2 * result.draws.shape[1]).astype(int)
     wanted = result.gradients is not None
     again = sampling.begin(chains, which, result.draws.shape[1], iterations, wanted)
     put(result, which, pick(again, which))
