@@ -58,9 +58,9 @@ class _Scouts:
     step: np.ndarray
 
     def travel(self, _: str, which: np.ndarray, places: np.ndarray, leg: int) -> np.ndarray:
-        """NUTS only wanders in a heavy tail, so an optimiser goes first."""
+        """NUTS only wanders in a heavy tail, so an optimiser goes first, if one is compiled."""
         chains = self.chains
-        if leg:
+        if leg or not chains.program.density.needs_descent:
             self._place(places)
             return chains.advance(which, _SETTLING, 1, _ACCEPT_RATE).draws[:, 0]
         # As in the warm-up, it stops short of the mode, which may lie far from the draws.

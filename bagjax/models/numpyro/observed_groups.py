@@ -13,7 +13,7 @@ import math
 import threading
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from functools import cache, cached_property, partial
+from functools import cached_property, partial
 from typing import Any, NamedTuple
 
 import jax
@@ -59,6 +59,8 @@ class ObservedGroups:
     reported: tuple[str, ...]  #: The sites to give.
     _programs: dict[tuple, Callable] = field(default_factory=dict)
     _compiling: threading.Lock = field(default_factory=threading.Lock)
+    _known: dict[tuple, list[np.ndarray]] = field(default_factory=dict)
+    _finding: threading.Lock = field(default_factory=threading.Lock)
 
     def fit(
         self,
@@ -80,7 +82,13 @@ class ObservedGroups:
             return None
 
         size = _count(self._batches(pick(shared, 0))[0])
-        examples = cache(partial(self._examples, standard, tuple(shared), anchor, size))
+
+        def examples() -> list[np.ndarray]:
+            with self._finding:  # They are the same for every batch of a fit's replicates.
+                if (key := (size, anchor.centre.tobytes())) not in self._known:
+                    self._known.clear()
+                    self._known[key] = self._examples(standard, tuple(shared), anchor, size)
+                return self._known[key]
 
         def fit(chunk: execute.Chunk) -> Fits:
             (place,) = chunk.indices
