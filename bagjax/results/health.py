@@ -26,7 +26,8 @@ _REMEDIES = {
     "prior of a parameter that the data hardly determine",
     "r_hat": "the chain drifts or jumps between modes; raise num_warmup, or look for parameters "
     "that the data cannot tell apart",
-    "low ess": "raise num_draws and num_standard_draws",
+    "low ess": "raise num_draws and num_standard_draws; if that does not help, look for a funnel, "
+    "from a scale that the data hardly determine, and narrow its prior",
     "effects": "some group's effects are too far from normal to be drawn reliably given the shared "
     "parameters, which are sound; take the effects from fit.standard",
     "no mode": "the posterior has no peak that a normal fits; use evidence='bridge'",
