@@ -50,6 +50,7 @@ def test_long_chains_follow_it(shape):
     assert_modes_are_weighed(fit, clumps(*shape))
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("shape", FAR)
 def test_evidence_counts_both_modes(shape):
     y = clumps(*shape)
