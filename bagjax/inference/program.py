@@ -66,7 +66,8 @@ class Program:
         """Calls in which no chain moves, which compile its programs, for the sites `names`."""
         loaded = self.load(jax.tree.map(lambda array: array[None], weights))
         blank = self._padded(kernel.blank_request(self.density.dimension, self.density.num_dense))
-        start = blank.position, blank.mass_matrix, self._stopping(Descent(0, 0.0, 1), 0)
+        none = np.arange(0)
+        start = blank.position, blank.mass_matrix, self._stopping(Descent(0, 0.0, 1), none)
         size = self.density.dimension + self.density.num_integrated
         draws = np.zeros((self.width, POINTS, size), self.precision)
         begin, still = (
@@ -76,19 +77,24 @@ class Program:
         return {
             "sampler": partial(self._call, self._advance, (), None, loaded, blank),
             "short": partial(
-                self._call, self._walk, (), None, loaded, *self._walking(begin, still, np.arange(0))
+                self._call, self._walk, (), None, loaded, *self._walking(begin, still, none)
             ),
             "descent": partial(self._call, self._apply, (downhill,), None, loaded, *start),
             "values": partial(self._call, self._values, (names,), None, loaded, draws),
         }
 
     def descend(
-        self, loaded: Weights, positions: np.ndarray, mass_matrix: MassMatrix, stop: Descent
-    ) -> tuple[np.ndarray, ...]:
-        """Each chain's new position, and the gradients that it spent."""
-        stop = self._stopping(stop, len(positions))
-        positions, _, spent = self.apply(downhill, loaded, positions, mass_matrix, stop)
-        return positions, spent
+        self,
+        loaded: Weights,
+        positions: np.ndarray,
+        mass_matrix: MassMatrix,
+        stop: Descent,
+        which: np.ndarray,
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """The new positions of the chains numbered `which`, and the gradients that they spent."""
+        arguments = positions, mass_matrix, self._stopping(stop, which)
+        positions, _, spent = self.apply(downhill, loaded, *arguments, witness=which[0])
+        return positions[which], spent[which].astype(np.int64)
 
     def advance(self, loaded: Weights, requests: Request, gradients: bool) -> Segment:
         def agrees(out: Segment) -> bool:
@@ -151,15 +157,18 @@ class Program:
             found[:, start : start + count] = np.asarray(out)[which, :count]
         return found
 
-    def apply(self, function: Callable[..., tuple], loaded: Weights, *arguments: object) -> tuple:
+    def apply(
+        self, function: Callable[..., tuple], loaded: Weights, *arguments: object, witness: int = 0
+    ) -> tuple:
         """`function(potential, *arguments)` in each chain.
 
         It must be a module's own function, whose results begin with a point and its potential.
+        Those of the chain `witness` vouch for a reused program.
         """
 
         def agrees(out: tuple[jax.Array, ...]) -> bool:
-            point, potential = (np.asarray(each)[0] for each in out[:2])
-            return self._close(potential, self._reference(loaded, 0, point)[0])
+            point, potential = (np.asarray(each)[witness] for each in out[:2])
+            return self._close(potential, self._reference(loaded, witness, point)[0])
 
         out = self._call(self._apply, (function,), agrees, loaded, *self._padded(arguments))
         count = len(jax.tree.leaves(arguments)[0])
@@ -244,9 +253,9 @@ class Program:
         plan = Schedule._make(np.asarray(*each) for each in zip(schedule, kinds, strict=True))
         return self._padded(starts), np.isin(np.arange(self.width), which), plan
 
-    def _stopping(self, stop: Descent, count: int) -> Descent:
-        """For the first `count` chains. The rest take no gradient at all."""
-        limit = np.where(np.arange(self.width) < count, stop.limit, -1).astype(np.int32)
+    def _stopping(self, stop: Descent, which: np.ndarray) -> Descent:
+        """For the chains numbered `which`. The rest take no gradient at all."""
+        limit = np.where(np.isin(np.arange(self.width), which), stop.limit, -1).astype(np.int32)
         gain = np.full(self.width, stop.gain, self.precision)
         return Descent(limit, gain, np.full_like(limit, stop.patience))
 

@@ -102,7 +102,7 @@ class BaggedFit(Fit, BaggedResult):
     def pooled_diagnostics(self) -> pd.DataFrame:
         """The checks of all the chains together, for up to 200 of the shared quantities."""
         left_out = {*self.recipe.unit_specific, *self._functions}
-        draws = {name: values for name, values in self.draws.items() if name not in left_out}
+        draws = {k: values for k, values in self._chosen(None).items() if k not in left_out}
         return self._labelled(health.pooled_diagnostics(draws), draws)
 
     def label_switching(self, sites: Names = None) -> str | None:

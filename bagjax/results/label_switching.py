@@ -1,5 +1,7 @@
 """Notice when a mixture's components have swapped places, between replicates or within them."""
 
+from itertools import combinations
+
 import numpy as np
 
 from bagjax.common.checks import listing
@@ -11,10 +13,14 @@ _DRAWS_EACH = 8
 
 def message(draws: Draws) -> str | None:
     sites = [name for name, values in draws.items() if _switches(values)]
+    scalars = {name: values for name, values in draws.items() if values.ndim == 2}
+    if len(scalars) <= _MOST_COMPONENTS:
+        pairs = [p for p in combinations(scalars, 2) if _switches(np.dstack([draws[k] for k in p]))]
+        sites += [name for name in scalars if any(name in pair for pair in pairs)]
     if not sites:
         return None
     return (
-        f"The entries of site {listing(sites)} swap places between draws (label switching), "
+        f"The values of site {listing(sites)} swap places between draws (label switching), "
         "so their summaries blend different components. Order the components in the model, or "
         "summarise what does not depend on their order, with derive() or predict()."
     )

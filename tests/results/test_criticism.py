@@ -120,6 +120,8 @@ def test_label_switching():
         # Among twelve chains, both labellings are all but certain to turn up.
         fit = bag(mixture, {"y": NOISE + np.resize([-3, 3], 100)}, num_chains=12, num_bootstraps=24)
     assert any("label switching" in str(each.message) for each in caught)
+    apart = {"first": fit.draws["mu"][..., 0], "second": fit.draws["mu"][..., 1]}
+    assert "'first', 'second'" in label_switching.message(apart).replace(" and", ",")
     assert label_switching.message({"sorted": np.sort(fit.draws["mu"])}) is None
 
     rng = np.random.default_rng(0)

@@ -75,9 +75,10 @@ class Chains:
         if self.program.density.needs_descent:
             state = self.state
             self.before_segment("optimising" if self.program.has_sampled else "compiling")
-            found = self.program.descend(self.weights, state.position, state.mass_matrix, stop)
-            state.position[:] = found[0]
-            state.gradients[:] += found[1].astype(np.int64)
+            state.position[:], spent = self.program.descend(
+                self.weights, state.position, state.mass_matrix, stop, self.every_chain
+            )
+            state.gradients[:] += spent
 
     def advance(
         self,

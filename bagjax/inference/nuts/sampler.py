@@ -14,7 +14,7 @@ from bagjax.inference.fitter import Fitter
 from bagjax.inference.nuts import sampling
 from bagjax.inference.nuts.chains import Chains, State
 from bagjax.inference.nuts.sampling import Sample
-from bagjax.inference.nuts.scouts import follow_second_modes
+from bagjax.inference.nuts.scouts import aim_jumps
 from bagjax.inference.nuts.warmup import chosen_warmup, fast_warmup
 from bagjax.inference.settings import MAX_TREE_DEPTH
 
@@ -53,9 +53,14 @@ class Sampler(Fitter[State]):
         result = sampling.begin(chains, chains.every_chain, checked, iterations, wanted)
         chains.max_depth = MAX_TREE_DEPTH
         self._finish(chunk, chains, result)
-        if self.centre is not None:
+        if self.centre is not None and len(self.centre):
             keys = self.keys(chunk, f"{self.purpose}{self.attempt} scouts")
-            follow_second_modes(chains, result, origin, self.centre, keys, self._target_ess)
+            which = aim_jumps(chains, result, origin, self.centre, keys, self._target_ess)
+            if len(which):  # They draw again, for twice as long: half of the jumps go astray.
+                iterations = 2 * np.minimum(result.iterations[which], 2 * checked).astype(int)
+                again = sampling.begin(chains, which, checked, iterations, wanted)
+                put(result, which, pick(again, which))
+                self._finish(chunk, chains, result)
 
         kept = result.draws
         if checked > self.num_draws:
@@ -111,18 +116,19 @@ class Sampler(Fitter[State]):
                 sampling.extend(chains, result, which, self._target_ess)
                 continue
             alone = replace(self, vectorised=False)
-            resume = partial(alone._resume, chunk, chains.state, result)
+            resume = partial(alone._resume, chunk, chains, result)
             cores = self.task.programs.devices(False)
             done = execute.run(resume, chunk.counts, which.tolist(), None, alone.capacity, cores)
             put((chains.state, result), which, done)
 
     def _resume(
-        self, whole: Chunk, state: State, result: Sample, some: Chunk
+        self, whole: Chunk, others: Chains, result: Sample, some: Chunk
     ) -> tuple[State, Sample]:
         """Finish some chains of another chunk."""
         which = np.asarray(some.indices)
         chunk = replace(whole, indices=np.take(whole.indices, which).tolist(), device=some.device)
-        chains, part = replace(self._chains(chunk), state=pick(state, which)), pick(result, which)
+        chains = replace(self._chains(chunk), state=pick(others.state, which))
+        chains.jump, part = others.jump[which], pick(result, which)
         self._finish(chunk, chains, part)
         return chains.state, part
 

@@ -17,17 +17,15 @@ _DEPTH, _ACCEPT_RATE, _SETTLING = 6, 0.7, 8
 _MOST_STEP = 0.7
 
 
-def follow_second_modes(
+def aim_jumps(
     chains: Chains,
     result: Sample,
     origin: np.ndarray,
     centre: np.ndarray,
     keys: np.ndarray,
     target_ess: int,
-) -> None:
-    """Draw again, with jumps, for the chains that have two modes. They began at `origin`."""
-    if not len(centre):
-        return
+) -> np.ndarray:
+    """Give a jump to the chains that have two modes, and return them. All began at `origin`."""
     state = pick(chains.state, chains.every_chain)
     copies = replace(chains, keys=keys, state=state, max_depth=_DEPTH, stage="scouting")
     scouts, faults = _Scouts(copies, chains.state.step), sampling.faults(result, target_ess)
@@ -40,16 +38,9 @@ def follow_second_modes(
         put(own, slow, scouts.stay("own", slow, chains.state.position))
     found = scouted(scouts, own, state.mass_matrix, origin, centre)
     chains.state.gradients[:] = state.gradients
-    if not len(which := np.flatnonzero(found.are_two)):
-        return
+    which = np.flatnonzero(found.are_two)
     put((chains.state.position, chains.jump), which, pick(found[1:], which))
-    # Half of the jumps go the wrong way.
-    iterations = 2 * np.minimum(result.iterations[which], 2 * result.draws.shape[1]).astype(int)
-    wanted = result.gradients is not None
-    again = sampling.begin(chains, which, result.draws.shape[1], iterations, wanted)
-    put(result, which, pick(again, which))
-    while len(slow := np.intersect1d(sampling.unfinished(chains, result, target_ess, 1), which)):
-        sampling.extend(chains, result, slow, target_ess)
+    return which
 
 
 @dataclass(frozen=True)
@@ -66,10 +57,10 @@ class _Scouts:
         # As in the warm-up, it stops short of the mode, which may lie far from the draws.
         stop = Descent(limit=40, gain=places.shape[1] / 4, patience=2)
         found, spent = chains.program.descend(
-            chains.weights, places, chains.state.mass_matrix, stop
+            chains.weights, places, chains.state.mass_matrix, stop, which
         )
-        chains.state.gradients[which] += spent[which].astype(np.int64)
-        return found[which]
+        chains.state.gradients[which] += spent
+        return found
 
     def stay(self, _: str, which: np.ndarray, places: np.ndarray) -> Visit:
         self._place(places)

@@ -18,7 +18,7 @@ from bagjax.core.schemes import Counts
 from bagjax.inference.coverage import is_far, is_rough
 from bagjax.inference.density import Weights
 from bagjax.inference.fitter import Fitter
-from bagjax.inference.mass_matrix import refit
+from bagjax.inference.mass_matrix import MassMatrix, refit
 from bagjax.inference.modes import STAY, Visit, scouted
 from bagjax.inference.nuts.chains import State
 from bagjax.inference.program import Program
@@ -49,31 +49,30 @@ class ShortChains(Fitter[State]):
     def fit(self, chunk: Chunk) -> Fits:
         program, weights, state = self.load(chunk)
         count, plain = len(chunk.indices), self.schedule._replace(jumps=False)
-        start = Start(np.zeros(0), state.position, state.mass_matrix, np.zeros_like(state.position))
-        walker = _Walker(self, chunk, program, weights, start, np.zeros(count, np.int64))
+        walker = _Walker(self, chunk, program, weights, state.mass_matrix, np.zeros(count, int))
+        places = state.position
         for number in range(self.refits):
-            out = walker.walk(str(number), plain._replace(iterations=plain.iterations // 3))
-            slopes = start.mass_matrix.unwhiten_gradient(out.gradients)
-            mass_matrix = refit(start.mass_matrix, out.draws.astype(float), slopes)
-            start = start._replace(position=out.draws[:, -1], mass_matrix=mass_matrix)
-            walker.start = start
-        out = walker.walk(str(self.refits), plain)
-        arguments = start.mass_matrix, out.draws, out.gradients
+            out = walker.walk(str(number), plain._replace(iterations=plain.iterations // 3), places)
+            slopes = walker.mass_matrix.unwhiten_gradient(out.gradients)
+            walker.mass_matrix = refit(walker.mass_matrix, out.draws.astype(float), slopes)
+            places = out.draws[:, -1]
+        out = walker.walk(str(self.refits), plain, places)
+        arguments = walker.mass_matrix, out.draws, out.gradients
         rough = is_rough(out.accept / plain.iterations, out.divergences)
         far = across_cores(is_far, *arguments, values=out.draws.size)
         if self.refits:  # Gradients mislead at a wall, and nothing pooled vouches for these chains.
-            head = start.mass_matrix.split(out.draws)[0]
+            head = walker.mass_matrix.split(out.draws)[0]
             far |= ~(slowness(head.mT).max(1, initial=0) < OF_RESULT.slowness)
         positions, iterations = out.draws, plain.iterations
         if self.schedule.jumps or self.only_scouts:
             own = Visit(*out[:3], ~(rough | far))
-            modes = scouted(walker, own, start.mass_matrix, state.position, self.centre)
+            modes = scouted(walker, own, walker.mass_matrix, state.position, self.centre)
             if self.only_scouts:
                 return Fits({"handicap": modes.handicap}, {}, {"gradients": walker.gradients})
             # Only one iteration in four tries to leave its mode.
             iterations = 4 * max(plain.iterations, 2 * DRAWS)
-            walker.start = start._replace(position=modes.position, jump=modes.jump)
-            positions = walker.walk("jumps", self.schedule._replace(iterations=iterations)).draws
+            longer = self.schedule._replace(iterations=iterations)
+            positions = walker.walk("jumps", longer, modes.position, jump=modes.jump).draws
         draws = self.values(chunk, program, weights, positions)
         statistics = {
             "ess_bulk": np.full(count, np.nan),
@@ -97,25 +96,31 @@ class _Walker:
     chunk: Chunk
     program: Program
     weights: Weights
-    start: Start
+    mass_matrix: MassMatrix
     gradients: np.ndarray
-
-    def walk(self, name: str, schedule: Schedule) -> Walk:
-        return self._run(name, schedule, np.arange(len(self.gradients)), self.start.position)
 
     def travel(self, name: str, which: np.ndarray, places: np.ndarray, leg: int) -> np.ndarray:
         schedule = travelling(self.chains.schedule, leg)
-        return self._run(name, schedule, which, places).draws[:, 0]
+        return self.walk(name, schedule, places, which).draws[:, 0]
 
     def stay(self, name: str, which: np.ndarray, places: np.ndarray) -> Visit:
         schedule = self.chains.schedule._replace(iterations=STAY, jumps=False)
-        out = self._run(name, schedule, which, places)
+        out = self.walk(name, schedule, places, which)
         return Visit(*out[:3], ~is_rough(out.accept / STAY, out.divergences))
 
-    def _run(self, name: str, schedule: Schedule, which: np.ndarray, places: np.ndarray) -> Walk:
+    def walk(
+        self,
+        name: str,
+        schedule: Schedule,
+        places: np.ndarray,
+        which: np.ndarray | None = None,
+        jump: np.ndarray | None = None,
+    ) -> Walk:
         self.chunk.proceed("sampling" if self.program.has_walked else "compiling")
+        which = np.arange(len(places)) if which is None else which
+        jump = np.zeros_like(places) if jump is None else jump
         keys = self.chains.keys(self.chunk, f"{self.chains.purpose}{name}")
-        start = self.start._replace(key=keys, position=places)
+        start = Start(keys, places, self.mass_matrix, jump)
         out = self.program.walk(self.weights, start, schedule, which)
         self.gradients[which] += out.evaluations.astype(np.int64)
         return out
