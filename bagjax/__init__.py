@@ -31,7 +31,7 @@ if TYPE_CHECKING:
     from bagjax.selection.space import BetaBinomial as BetaBinomial
     from bagjax.selection.standard import StandardSelection as StandardSelection
 
-__version__ = "0.6.0"
+__version__ = "0.7.0"
 
 # Names are imported on first use, so that the command can answer --help without loading JAX.
 _HOMES = {

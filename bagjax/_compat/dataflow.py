@@ -79,6 +79,10 @@ class Flow:
     def data(self, places: Iterable[int]) -> frozenset[str]:
         return _merged(self._of(self._outputs[place]) for place in places).data - {CONSTANT}
 
+    def is_free_of_arrays(self, place: int) -> bool:
+        """Whether a value comes from neither the data nor any array that the model closes over."""
+        return not self._of(self._outputs[place]).data
+
     def sites(self, places: Iterable[int]) -> frozenset[str]:
         return _merged(self._of(self._outputs[place]) for place in places).sites
 

@@ -5,6 +5,9 @@ from typing import Any
 
 import jax
 from numpyro.distributions import MaskedDistribution
+
+# It corrects the shape of distributions whose parameters have been stacked, as after a `scan`.
+from numpyro.distributions.batch_util import promote_batch_shape
 from numpyro.infer import MCMC
 
 # NumPyro's own NUTS fixes its integrator, and keeps its settings in a closure. With its parts,
@@ -12,7 +15,13 @@ from numpyro.infer import MCMC
 # the tree, and the first two entries of the dual averaging's state: the log step and its average.
 from numpyro.infer.hmc_util import IntegratorState, build_tree, dual_averaging, velocity_verlet
 
-__all__ = ["IntegratorState", "build_tree", "dual_averaging", "velocity_verlet"]
+__all__ = [
+    "IntegratorState",
+    "build_tree",
+    "dual_averaging",
+    "promote_batch_shape",
+    "velocity_verlet",
+]
 
 
 def own_mask(distribution: MaskedDistribution) -> jax.Array | bool:

@@ -4,13 +4,16 @@ import os
 from collections.abc import Sequence
 from concurrent.futures import Executor
 from dataclasses import replace
+from typing import Any
 
 from numpy.typing import ArrayLike
+from numpyro.infer import MCMC
 
 from bagjax.common.checks import whole_number
 from bagjax.core.driver import Driver, Pilot
 from bagjax.core.resampling import DEFAULT_NUM_BOOTSTRAPS, Clusters, Resampling
 from bagjax.inference.settings import Settings
+from bagjax.models.numpyro import mcmc
 from bagjax.models.numpyro.rows import Choice
 from bagjax.models.plan import Plan
 from bagjax.models.problem import Init
@@ -20,10 +23,13 @@ from bagjax.results.bagged import BaggedFit
 from bagjax.results.growth import MAX_BOOTSTRAPS, growth_to, usual_growth
 from bagjax.results.recipe import Recipe
 
+#: Enough to tune the sampler, where the standard draws are the user's own.
+_TUNING_DRAWS = 200
+
 
 def bag(
-    model: Model,
-    data: Data,
+    model: Model | MCMC,
+    data: Data | tuple | None = None,
     *,
     num_bootstraps: int | None = None,
     bootstrap_size: int | str | None = None,
@@ -55,9 +61,10 @@ def bag(
     """Average a NumPyro model's posterior over bootstrap data sets.
 
     Args:
-        model: An unmodified NumPyro model, called as `model(**data)`; a `bagjax.formula`; or a
-            `bagjax.closed_form`.
-        data: Its arguments by name (NumPy, JAX or pandas), or a DataFrame with a column for each.
+        model: An unmodified NumPyro model, called as `model(**data)`; a `bagjax.formula`; a
+            `bagjax.closed_form`; or an `MCMC` that has been run, whose draws are the standard fit.
+        data: Its arguments (NumPy, JAX or pandas) by name or as a tuple, or a DataFrame with a
+            column for each. An `MCMC` knows its own, and needs only entries that hold labels.
         num_bootstraps: B, the number of bootstrap data sets. By default 100, and then more until
             the Monte Carlo error of each shared parameter's mean is under 3% of its sd.
         bootstrap_size: M, the size of each: an integer, or a rule such as "N" (the default),
@@ -105,6 +112,8 @@ def bag(
     resampling = Resampling(
         num_bootstraps, bootstrap_size, counts, seed, clusters, strata, block_length
     )
+    if isinstance(model, MCMC):
+        num_standard_draws = min(num_standard_draws, _TUNING_DRAWS)
     sampler = num_draws, target_ess, num_chains, num_standard_draws, target_accept
     settings = Settings(*sampler, precision, vmap_width, None, num_warmup, max_tree_depth)
     if target_mcse is not None and counts is not None:
@@ -116,7 +125,16 @@ def bag(
         growth = usual_growth(max_bootstraps, lambda run: BaggedFit.of(run, recipe))
     driver = Driver.of(progress, checkpoint, executor)
     plan = Plan.of(settings, Choice(plate, sites, prior_sites), resampling)
-    problem, resampling = plan.problem(model, data, resampling, deterministic)
+    source, theirs = model, None
+    given: Any = data
+    if isinstance(source, MCMC):
+        model, given = mcmc.model_and_data(source, data)
+        labels: Any = {} if data is None else data
+        resampling = resampling.with_labels_from(given | dict(labels.items()))
+    problem, resampling = plan.problem(model, given, resampling, deterministic)
+    if isinstance(source, MCMC):
+        arguments = problem.as_numpyro("An MCMC"), resampling.over(problem.units)
+        mcmc.start_from(theirs := mcmc.fits_of(source, *arguments), *arguments)
     problem.start_at(init, seed)
     recipe = Recipe.of(problem, plan)
 
@@ -128,5 +146,11 @@ def bag(
         return fit.best_bootstrap_size(fit.shared_sites or None)
 
     fit = BaggedFit.of(driver.run(problem, resampling, best_size, growth), recipe)
+    if theirs:
+        draws, checks = (
+            {k: theirs.values[k] for k in recipe.kept},
+            health.diagnostics(theirs, "chain"),
+        )
+        fit = replace(fit, standard=replace(fit.standard, draws=draws, diagnostics=checks))
     health.announce(fit.standard.problems, fit.problems, fit.label_switching())
     return fit

@@ -133,7 +133,8 @@ def _from_formulas(config: ModelConfig, whole: Table) -> tuple[dict[str, Any], A
     models, unused = {}, set(config.priors)
     for (name, own), specification in zip(given.items(), specifications, strict=True):
         family, unit = own.family or config.family or "gaussian", config.unit or "rows"
-        make = partial(bagjax.formula, specification.text, family, unit=unit)
+        link = own.link or (None if own.family else config.link)
+        make = partial(bagjax.formula, specification.text, family, unit=unit, link=link)
         shared = config.priors
         if len(given) > 1 and shared:  # A shared prior is for the models with its parameter.
             model = make().build(frame)[0]

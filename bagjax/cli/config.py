@@ -68,11 +68,22 @@ class Tabular(Config, frozen=True, kw_only=True):
 class ModelConfig(Tabular, frozen=True, kw_only=True):
     """The keys of the tasks that fit NumPyro models."""
 
-    OWN = (*Tabular.OWN, "model", "models", "columns", "arguments", "family", "priors", "unit")
+    OWN = (
+        *Tabular.OWN,
+        "model",
+        "models",
+        "columns",
+        "arguments",
+        "family",
+        "link",
+        "priors",
+        "unit",
+    )
 
     columns: dict[str, str | list[str]] = {}
     arguments: dict[str, Any] = {}
     family: str | None = None
+    link: str | None = None
     priors: dict[str, str] = {}
     unit: Literal["rows", "trials"] | None = None
     plate: str | None = None
@@ -107,7 +118,7 @@ class ModelConfig(Tabular, frozen=True, kw_only=True):
     def _check_models(self, key: str) -> None:
         if bool(self.functions) == bool(self.formulas):
             raise ValueError(f"Give either 'formula' or {key!r}")
-        for_formulas = "family", "priors", "unit", "factors"
+        for_formulas = "family", "link", "priors", "unit", "factors"
         unused = ("columns", "arguments") if self.formulas else for_formulas
         for name in filter(lambda name: getattr(self, name), unused):
             raise ValueError(f"{name!r} has no use with {'formula' if self.formulas else key!r}")
@@ -118,6 +129,7 @@ class FormulaEntry(msgspec.Struct, frozen=True, forbid_unknown_fields=True, omit
 
     formula: str
     family: str | None = None
+    link: str | None = None
     priors: dict[str, str] = {}
 
 

@@ -14,7 +14,7 @@ import numpy as np
 
 from bagjax.common import files
 
-FORMAT_VERSION = 6
+FORMAT_VERSION = 7
 #: The result's name inside a folder that the command writes.
 RESULT_FILE = "result.bagjax"
 _MANIFEST = "manifest.json"

@@ -39,7 +39,7 @@ def is_far(mass_matrix: MassMatrix, draws: np.ndarray, gradients: np.ndarray) ->
         spread = _sd(g)
         limits = _MOST_PULL * (1 + (np.arange(g.shape[2]) >= size))
         near = (np.abs(mean[:, 0]) < limits * spread) & (spread > _LEAST_CURVATURE * _sd(z))
-        far = ~near.all(1)
+        far = ~(near & (spread < 1e100)).all(1)  # On a wall, the gradients' squares overflow.
         if size and (rest := np.flatnonzero(~far)).size:
             z, g, inverse = (
                 z[rest, :, :size],

@@ -117,5 +117,6 @@ class WeightedDensity[W: Weights](ABC):
         return self
 
     def origins(self, standard: Self, weights: W) -> np.ndarray | None:
-        """Each coordinate's counterpart in the standard posterior, unless that is itself."""
+        """Each coordinate's counterpart in the standard posterior, unless that is itself. It is -1
+        for padding that is a standard normal."""
         return None

@@ -167,13 +167,15 @@ def _first_attempt(
         origins = density.origins(whole, weights)
         if origins is None:
             return state._replace(position=position)
-        local = origins[density.num_dense :] - density.num_dense
+        local = (origins[density.num_dense :] - density.num_dense).clip(0)
+        is_copy = origins[density.num_dense :] >= 0
         identity = MassMatrix.identity(1, density.dimension, density.num_dense)
         coupling = None if identity.coupling is None else identity.coupling[0]
         if coupling is not None and state.mass_matrix.coupling is not None:
-            coupling = state.mass_matrix.coupling[local]
-        mass_matrix = MassMatrix(state.mass_matrix.dense, state.mass_matrix.scale[local], coupling)
-        return state._replace(position=position[origins], mass_matrix=mass_matrix)
+            coupling = state.mass_matrix.coupling[local] * is_copy[:, None]
+        scale = np.where(is_copy, state.mass_matrix.scale[local], 1)
+        mass_matrix = MassMatrix(state.mass_matrix.dense, scale, coupling)
+        return state._replace(position=position[origins] * (origins >= 0), mass_matrix=mass_matrix)
 
     num_draws = settings.num_draws or task.default_draws
     statistics = standard.statistics

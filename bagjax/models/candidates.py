@@ -7,7 +7,7 @@ import numpy as np
 
 from bagjax.common.checks import Unsupported, about, in_order, names_among, suggest
 from bagjax.core.resampling import Resampling
-from bagjax.models.numpyro.inputs import named_arguments, refuse_unless_data
+from bagjax.models.numpyro.inputs import by_name, named_arguments, refuse_unless_data
 from bagjax.models.plan import Plan
 from bagjax.models.problem import Candidate, Init, ModelProblem, Structure
 from bagjax.models.templates import Data, Model, Template
@@ -34,7 +34,8 @@ def bind_models(models: object, data: Data, labels: Collection[str] = ()) -> dic
                 f"Model {name!r} must be a NumPyro model function, or a pair of one and a "
                 f"dictionary of its own data; it is a {type(given).__name__}."
             )
-        bound[name] = model, entries_for(model, data) | dict(own)
+        model, shared = by_name(model, data)
+        bound[name] = model, entries_for(model, shared) | dict(own)
     taken = {entry for _, entries in bound.values() for entry in entries}
     for entry in data.keys() - taken - set(labels) if isinstance(data, Mapping) else ():
         arguments = {each for model, _ in bound.values() for each in named_arguments(model) or ()}
@@ -50,6 +51,7 @@ def own_entries(models: object, name: str) -> tuple[str, ...]:
 
 
 def entries_for(model: Model, data: Data) -> dict[str, Any]:
+    data = by_name(model, data)[1]
     refuse_unless_data(data)
     wanted = named_arguments(model)
     return {name: data[name] for name in data if wanted is None or name in wanted}
@@ -65,6 +67,7 @@ def candidates_of(
     """The models, once they are known to be comparable; and the resampling with its labels."""
     structures = _structures(bound, plan)
     source_rows = next(iter(structures.values())).source_rows
+    data = next(iter(bound.values()))[1] if isinstance(data, tuple) else data
     resampling = resampling.with_labels_from(data).on_rows(source_rows)
     if deterministic is not None:
         known = [k for each in structures.values() for k in (*each.latent, *each.deterministic)]

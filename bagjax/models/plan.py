@@ -12,6 +12,7 @@ from bagjax.core.schemes import Units
 from bagjax.inference.settings import Settings
 from bagjax.models.closed_form import ClosedForm, ClosedStructure
 from bagjax.models.grouping import is_open, with_best_unit
+from bagjax.models.numpyro.inputs import by_name
 from bagjax.models.numpyro.rows import Choice
 from bagjax.models.numpyro.structure import ModelStructure
 from bagjax.models.problem import ModelProblem, Options, Structure
@@ -32,7 +33,7 @@ class Plan:
     def structure(self, model: Model, data: Data) -> Structure:
         if isinstance(model, ClosedForm):
             return ClosedStructure.of(model, data, self.label_entries)
-        return ModelStructure(model, data, self.choice, self.label_entries)
+        return ModelStructure(*by_name(model, data), self.choice, self.label_entries)
 
     def options(
         self, units_for: Callable[[np.ndarray], Units], deterministic: Collection[str] | None
@@ -47,6 +48,7 @@ class Plan:
         deterministic: Collection[str] | None = None,
     ) -> tuple[ModelProblem, Resampling]:
         """The problem; and the resampling, with a label for each of the model's rows."""
+        model, data = by_name(model, data)
         structure = self.structure(model, data)
         resampling = resampling.with_labels_from(data).on_rows(structure.source_rows)
         if not (structure.may_mask_rows or (structure.may_have_groups and is_open(resampling))):

@@ -59,6 +59,8 @@ class ModelProblem(Problem):
     settings: Settings
     #: The user's unconstrained starting points, by site, with a leading axis over chains.
     starts: Arrays | None = field(default=None, kw_only=True)
+    #: Whether they are draws of the user's own MCMC, and so no choice among modes.
+    starts_are_draws: bool = field(default=False, kw_only=True)
 
     @property
     @abstractmethod

@@ -34,6 +34,11 @@ class Built:
         raise NotImplementedError
 
     @property
+    def class_labels(self) -> list[str] | None:
+        """The user's own, for a response that numbers its classes from 0."""
+        raise NotImplementedError
+
+    @property
     def whole_table_entries(self) -> list[str]:
         """The arguments that belong to no row or group, even if they are as long by chance."""
         raise NotImplementedError

@@ -141,12 +141,10 @@ class _Average(Predicting):
         return pd.Series(values, self.prior.index, name=name)
 
     def _members(self, purpose: str) -> tuple[list[NumPyroProblem], list[Draws], np.ndarray]:
-        parts = [each.part(self._BAGGED)[0] for each in self.members.values()]
-        return (
-            [each.problem_for(purpose).as_numpyro(purpose) for each in parts],
-            [each.draws for each in parts],
-            self._run_weights,
-        )
+        found = [
+            each.part(self._BAGGED)[0].for_prediction(purpose) for each in self.members.values()
+        ]
+        return [each[0] for each in found], [each[1] for each in found], self._run_weights
 
     def _new_data(
         self, problems: list[NumPyroProblem], data: Any, groups: str | None

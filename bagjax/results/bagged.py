@@ -13,6 +13,7 @@ from bagjax.core.driver import Driver, Growth, Run
 from bagjax.core.problem import Fits
 from bagjax.core.schemes import Scheme
 from bagjax.inference.short.kernel import Schedule
+from bagjax.models.numpyro.problem import NumPyroProblem
 from bagjax.models.problem import ModelProblem, Structure, schedule_in, with_schedule
 from bagjax.models.templates import Data, Model
 from bagjax.results import health, judging, label_switching, tables
@@ -321,6 +322,10 @@ class BaggedFit(Fit, BaggedResult):
         return self._printed(
             "Bagged posterior", ", with 90% intervals.", text, self.label_switching()
         )
+
+    def for_prediction(self, purpose: str) -> tuple[NumPyroProblem, Draws]:
+        problem = self.problem_for(purpose).as_numpyro(purpose)
+        return problem.with_statistics(self.draws, self.scheme, range(self.num_bootstraps))
 
     def __getstate__(self) -> dict[str, Any]:
         return super().__getstate__() | {"_functions": {}, "_standard_fits": None}

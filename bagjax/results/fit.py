@@ -37,11 +37,11 @@ class Fit(Predicting):
         return tables.chosen(self.draws, sites)
 
     def _members(self, purpose: str) -> tuple[list[NumPyroProblem], list[Draws], np.ndarray]:
-        return (
-            [self.problem_for(purpose).as_numpyro(purpose)],
-            [self.draws],
-            np.zeros((len(self.diagnostics), 1)),
-        )
+        problem, draws = self.for_prediction(purpose)
+        return [problem], [draws], np.zeros((len(self.diagnostics), 1))
+
+    def for_prediction(self, purpose: str) -> tuple[NumPyroProblem, Draws]:
+        return self.problem_for(purpose).as_numpyro(purpose).with_statistics(self.draws)
 
     def problem_for(self, purpose: str) -> ModelProblem:
         if self.problem is None:

@@ -40,6 +40,7 @@ class Recipe:
     shared_groups: Sequence[str] = ()
     unit_specific: Sequence[str] = ()
     levels: dict[str, list[str]] | None = None
+    starts_are_draws: bool = False
 
     @classmethod
     def of(cls, problem: ModelProblem, plan: Plan) -> "Recipe":
@@ -56,6 +57,7 @@ class Recipe:
             unit_labels=labels and list(map(_plain, labels)),
             signature=problem.signature(facts.point),
             starts=problem.starts,
+            starts_are_draws=problem.starts_are_draws,
             **facts._asdict(),
         )
 
@@ -80,7 +82,7 @@ class Recipe:
 
         problem = structure.problem(self.plan.options(units, self.kept))
         self.check(problem)
-        problem.starts = self.starts
+        problem.starts, problem.starts_are_draws = self.starts, self.starts_are_draws
         return problem
 
     def check(self, problem: ModelProblem) -> None:

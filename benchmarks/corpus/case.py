@@ -9,6 +9,8 @@ import pandas as pd
 class Case(NamedTuple):
     load: Callable[[], tuple[Any, Any]]  #: A model or a formula, and its data.
     clusters: str | None = None
+    #: The same posterior, rewritten by hand. NumPyro alone cannot run some of the models.
+    twin: Callable | None = None
 
 
 def table(name: str) -> pd.DataFrame:

@@ -22,11 +22,14 @@ def numpyro_fit(name: str, started: float) -> dict[str, Any]:
     import jax
     from numpyro.infer import MCMC, NUTS
 
+    from bagjax.models.numpyro.inputs import named_arguments
     from bagjax.stats.diagnostics import mixing
 
     model, data = CORPUS[name].load()
     if hasattr(model, "build"):
         model, data = model.build(data)
+    model = CORPUS[name].twin or model
+    data = {k: v for k, v in data.items() if k in (named_arguments(model) or data)}
     with jax.enable_x64():
         mcmc = MCMC(
             NUTS(model),

@@ -38,6 +38,10 @@ def non_centred(group, x, y, groups):
     sample("y", dist.Normal(line(x) + effect[group]), obs=y)
 
 
+def counts_its_groups(group, x, y):
+    non_centred(group, x, y, len(np.unique(group)))
+
+
 def built_in_and_from_one(group, x, y):
     effect = sample("z", dist.Normal(0, 2).expand([14]).to_event(1))
     sample("y", dist.Normal(line(x) + effect[group - 1]), obs=y)
@@ -96,6 +100,7 @@ def assert_exact_effects(effects, beta, x, covariance):
 
 EFFECTS = {
     non_centred: lambda d: d["effect"][..., GROUP],
+    counts_its_groups: lambda d: d["effect"][..., GROUP],
     built_in_and_from_one: lambda d: d["z"][..., GROUP],
     group_level_covariate: lambda d: (d["z"] - d["beta"] @ [np.ones(14), U])[..., GROUP],
     nested: lambda d: d["z"][..., GROUP] + d["v"][..., FAMILY],
@@ -112,6 +117,7 @@ BASE = {"group": GROUP, "x": X, "y": Y}
     [
         (non_centred, BASE | {"groups": 14}, "N", X, SHARED),
         (non_centred, BASE | {"groups": 14}, "2N", X, SHARED),
+        (counts_its_groups, BASE, "N", X, SHARED),
         (built_in_and_from_one, BASE | {"group": GROUP + 1}, "0.5N", X, SHARED),
         (group_level_covariate, {"group": GROUP, "u": U, "y": Y}, "2N", U[GROUP], SHARED),
         (
@@ -167,10 +173,6 @@ def test_statistics_in_the_model_are_those_of_each_data_set():
         x, y = np.repeat(X, counts), np.repeat(Y, counts)
         means.append([y.sum() / precision, (x - x.mean()) / x.std() @ y / precision])
     assert_exact(fit.draws["beta"], np.array(means), np.full((60, 2), 1 / precision))
-    with pytest.raises(ValueError, match="Compute them before the model"):
-        fit.predict({"x": X[:3]})
-    with pytest.raises(ValueError, match=r"statistics of the rows of site 'y'.*differ in size"):
-        bag(model, {"x": X, "y": Y}, clusters=GROUP)
 
 
 def test_resampling_rows_conditions_on_the_groups():
@@ -199,17 +201,12 @@ def only_some_groups(group, x, y):
     sample("y", dist.Normal(line(x) + jnp.where(group < 6, effect, 0)), obs=y)
 
 
-def counts_its_groups(group, x, y):
-    non_centred(group, x, y, len(np.unique(group)))
-
-
 @pytest.mark.parametrize(
     ("model", "keywords", "message"),
     [
         (random_walk, {}, "'z' depend on each other"),
         (sums_to_zero, {}, "'z' .*depend on each other"),
         (only_some_groups, {}, "'z' has entries that each belong to one resampled unit"),
-        (counts_its_groups, {}, "'z' .*pass the number of groups"),
         (built_in_and_from_one, {"bootstrap_size": "2N"}, "'z' has 14 levels built in"),
         (built_in_and_from_one, {"bootstrap_size": "auto"}, "'z' has 14 levels built in"),
     ],

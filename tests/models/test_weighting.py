@@ -20,7 +20,7 @@ from bagjax.models.numpyro.rows import Choice
 from bagjax.models.numpyro.structure import ModelStructure
 from bagjax.models.numpyro.weighting import Method
 from bagjax.models.problem import Options
-from tests.support import bag
+from tests.support import assert_exact, bag
 
 N = 12
 RNG = np.random.default_rng(0)
@@ -215,17 +215,17 @@ def two_data_sets(y, v):
     equal_lengths(y, v)
 
 
-@case("'y' gives one log-probability.*to_event")
+@case(Method.GATHER)
 def to_event_over_rows(x, y):
     sample("y", dist.Normal(line(x)).to_event(1), obs=y)
 
 
-@case("'loss' gives one log-probability")
+@case(Method.GATHER)
 def summed_factor(x, y):
     factor("loss", -jnp.sum((y - line(x)) ** 2))
 
 
-@case("'extra' gives one log-probability")
+@case(Method.GATHER)
 def summed_factor_beside_rows(x, y):
     mean = line(x)
     sample("y", dist.Normal(mean), obs=y)
@@ -241,21 +241,6 @@ def gaussian_process(x, y):
 @case(r"'y' broadcasts to a table of shape \(12, 12\)")
 def column_against_vector(x, y):
     sample("y", dist.Normal(line(x)), obs=y[:, None])
-
-
-@case("'class' is discrete.*MixtureSameFamily")
-def enumerates(x, y):
-    mu = sample("mu", dist.Normal().expand([2]))
-    with plate("rows", len(y)):
-        which = sample("class", dist.Bernoulli(0.5), infer={"enumerate": "parallel"})
-        sample("y", dist.Normal(mu[which]), obs=y)
-
-
-@case("'y' uses obs_mask")
-def imputes(x, y):
-    mean = line(x)
-    with plate("rows", len(y)):
-        sample("y", dist.Normal(mean), obs=y, obs_mask=MASK)
 
 
 @case("'rows' has a subsample_size")
@@ -297,7 +282,7 @@ def imputes_a_covariate(x, y):
     sample("y", dist.Normal(line(filled)), obs=y)
 
 
-@case("site 'y' cannot be matched")
+@case(Method.REPEAT)
 def scales_with_numpy(x, y):
     sample("y", dist.Normal(line(x / np.abs(x).max())), obs=y)
 
@@ -397,8 +382,17 @@ def test_pandas_statistics_keep_their_meaning():
         beta = numpyro.sample("beta", dist.Normal().expand([3]))
         sample("y", dist.Normal(jnp.asarray(X / X.std()) @ beta), obs=y)
 
-    with pytest.raises(ValueError, match="statistics"):
-        bag(model, {"X": pd.DataFrame(TABLE), "y": Y})
+    fit = bag(model, {"X": pd.DataFrame(TABLE), "y": Y}, num_bootstraps=12, target_ess=100)
+    means, variances = [], []
+    for counts in fit.counts:
+        X, y = TABLE.repeat(counts, 0), Y.repeat(counts)
+        X = X / X.std(0, ddof=1)
+        covariance = np.linalg.inv(X.T @ X + np.eye(3))
+        means.append(covariance @ X.T @ y)
+        variances.append(covariance.diagonal())
+    assert_exact(fit.draws["beta"], np.array(means), np.array(variances))
+    with pytest.raises(ValueError, match="Compute them before the model"):
+        fit.predict()
 
 
 def test_a_fixed_plate_cannot_take_another_bootstrap_size():

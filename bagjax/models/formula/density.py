@@ -226,7 +226,7 @@ class MixedDensity(Reparametrised):
             codes = (rows.labels or {}).get(f"group{number}", codes[index])
             return Term(codes, columns[index], self._num_levels(number))
 
-        _, response, fitted = self.mixed.working
+        response, fitted = self.mixed.working[1:3]
         others = [each for n, each in enumerate(fitted) if n not in block.nested + block.crossed]
         dense = np.column_stack([self.mixed.arrays["X"][index], (response - sum(others))[index]])
         return Products.of([*map(term, block.nested)], [*map(term, block.crossed)], dense, weight)

@@ -2,89 +2,187 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import numpyro.distributions as dist
-from scipy.special import expit, gammaln
 
-#: Three-point Gauss-Hermite quadrature over a standard normal.
-NODES, _SHARES = np.sqrt(3) * np.array([-1, 0, 1]), np.array([1, 4, 1]) / 6
-_Pair = tuple[np.ndarray, np.ndarray]
+from bagjax.common.checks import one_of
+from bagjax.core.problem import Arrays
+from bagjax.models.formula import scores
+from bagjax.models.formula.distributions import Cumulative, Lifetime, Multinomial, NegativeBinomial
+from bagjax.models.formula.links import LINKS
+
+#: The parameters that are probabilities. All others are just positive.
+PROBABILITIES = ("zi", "hu")
 
 
 @dataclass(frozen=True)
 class Family:
-    #: From the linear predictor, the family's own parameters and any trials.
+    #: From the linear predictor, the family's own parameters, and any trials, events or classes.
     distribution: Callable[..., dist.Distribution]
-    mean: Callable[[jax.Array], jax.Array]  #: The inverse link.
+    #: The expected response, from the linear predictor and that distribution.
+    mean: Callable[[jax.Array, dist.Distribution], jax.Array]
     #: The default prior of each of its own parameters, given the response's scale.
     parameters: dict[str, Callable[[jax.Array], dist.Distribution]]
+    #: What the response may be: "real", "positive", "time", "proportion", "count", "binary",
+    #: "share" of some trials, "ordered" or "classes".
     support: str
-    #: From y, the linear predictor at each of the `NODES` and the trials, to each row's expected
-    #: score and information. The family's own parameters are estimated roughly on the way.
-    working: Callable[..., _Pair]
+    #: None where there is no one linear predictor.
+    working: Callable[[Arrays, np.ndarray], scores.Scores] | None
+    link: str
     is_gaussian: bool = False
+
+
+def family_named(name: str, link: str | None = None) -> Family:
+    usual = FAMILIES[one_of("family", name, FAMILIES)]
+    if name in _with_link("logit"):
+        return _with_link(one_of("link", link or "logit", LINKS))[name]
+    if link not in (None, usual.link):
+        raise ValueError(f"The {name} family has the {usual.link} link only. Leave link out.")
+    return usual
 
 
 def _logistic(predictor: jax.Array) -> jax.Array:
     return 1 / (1 + jnp.exp(-predictor))
 
 
-def _normal(y: np.ndarray, eta: np.ndarray, _: object) -> _Pair:
-    variance = (_SHARES @ (y - eta) ** 2).mean()
-    return _SHARES @ (y - eta) / variance, np.full(len(y), 1 / variance)
+def _with_link(name: str) -> dict[str, Family]:
+    link = LINKS[name]
+
+    def of_trials(distribution: Callable[..., dist.Distribution], support: str) -> Family:
+        working = partial(scores.binomial, link)
+        return Family(
+            distribution, lambda eta, _: _logistic(link.log_odds(eta)), {}, support, working, name
+        )
+
+    return {
+        "bernoulli": of_trials(lambda eta: dist.Bernoulli(logits=link.log_odds(eta)), "binary"),
+        "binomial": of_trials(
+            lambda eta, trials: dist.Binomial(trials, logits=link.log_odds(eta)), "share"
+        ),
+        "cumulative": Family(
+            partial(Cumulative, link=name),
+            _probabilities,
+            {},
+            "ordered",
+            partial(scores.cumulative, link),
+            name,
+        ),
+    }
 
 
-def _student(y: np.ndarray, eta: np.ndarray, _: object) -> _Pair:
-    """The EM algorithm's weights, for four degrees of freedom."""
-    squares = _SHARES @ (y - eta) ** 2
-    weight = 5 / (4 * np.median(squares) + 1e-9 * squares.mean() + squares)
-    return weight * (_SHARES @ (y - eta)), weight
+def _predictor(eta: jax.Array, _: dist.Distribution) -> jax.Array:
+    return jnp.asarray(eta)
 
 
-def _binomial(y: np.ndarray, eta: np.ndarray, trials: np.ndarray) -> _Pair:
-    chance = expit(eta)
-    return y - trials * (_SHARES @ chance), trials * (_SHARES @ (chance * (1 - chance)))
+def _exp(eta: jax.Array, _: dist.Distribution) -> jax.Array:
+    return jnp.exp(eta)
 
 
-def _poisson(y: np.ndarray, eta: np.ndarray, _: object) -> _Pair:
-    mean = _SHARES @ np.exp(eta)
-    return y - mean, mean
+def _own_mean(_: jax.Array, distribution: dist.Distribution) -> jax.Array:
+    return jnp.asarray(distribution.mean)
 
 
-def _negative_binomial(y: np.ndarray, eta: np.ndarray, _: object) -> _Pair:
-    mean, shape = np.exp(eta), np.geomspace(0.1, 1000, 13)[:, None, None]
-    counts, means = (each[..., :: len(y) // 2000 + 1] for each in (y, mean))
-    fits = gammaln(counts + shape) - gammaln(shape) + shape * np.log(shape)
-    fits = _SHARES @ (fits - (counts + shape) * np.log(shape + means))
-    inflation = 1 + mean / shape[fits.sum(1).argmax()]
-    return _SHARES @ ((y - mean) / inflation), _SHARES @ (mean / inflation)
+def _probabilities(_: jax.Array, distribution: dist.Distribution) -> jax.Array:
+    return jnp.asarray(distribution.probabilities)
+
+
+def _with_zeros(
+    distribution: Callable[..., dist.Distribution], gate: str, **more: Callable
+) -> Family:
+    parameters = {gate: lambda _: dist.Beta(1.0, 1.0)} | more
+    return Family(distribution, _own_mean, parameters, "count", scores.beyond_zero, "log")
+
+
+def _dispersion(_: jax.Array) -> dist.Distribution:
+    return dist.LogNormal(1.0, 1.5)
+
+
+def _precision(_: jax.Array) -> dist.Distribution:
+    return dist.LogNormal(1.5, 2.0)
 
 
 _SIGMA = {"sigma": lambda scale: dist.Exponential(1 / scale)}
 FAMILIES = {
     "gaussian": Family(
-        lambda eta, sigma: dist.Normal(eta, sigma), jnp.asarray, _SIGMA, "real", _normal, True
+        lambda eta, sigma: dist.Normal(eta, sigma),
+        _predictor,
+        _SIGMA,
+        "real",
+        scores.normal,
+        "identity",
+        True,
     ),
     "student-t": Family(
         lambda eta, sigma, nu: dist.StudentT(nu, eta, sigma),
-        jnp.asarray,
+        _predictor,
         _SIGMA | {"nu": lambda _: dist.Gamma(2.0, 0.1)},
         "real",
-        _student,
+        scores.student,
+        "identity",
     ),
-    "bernoulli": Family(lambda eta: dist.Bernoulli(logits=eta), _logistic, {}, "binary", _binomial),
-    "binomial": Family(
-        lambda eta, trials: dist.Binomial(trials, logits=eta), _logistic, {}, "share", _binomial
+    **_with_link("logit"),
+    "categorical": Family(Multinomial, _probabilities, {}, "classes", None, "logit"),
+    "poisson": Family(
+        lambda eta: dist.Poisson(jnp.exp(eta)), _exp, {}, "count", scores.poisson, "log"
     ),
-    "poisson": Family(lambda eta: dist.Poisson(jnp.exp(eta)), jnp.exp, {}, "count", _poisson),
     "negative-binomial": Family(
         lambda eta, shape: dist.NegativeBinomial2(jnp.exp(eta), shape),
-        jnp.exp,
-        {"shape": lambda _: dist.LogNormal(1.0, 1.5)},
+        _exp,
+        {"shape": _dispersion},
         "count",
-        _negative_binomial,
+        scores.negative_binomial,
+        "log",
+    ),
+    "zero-inflated-poisson": _with_zeros(
+        lambda eta, zi: dist.ZeroInflatedPoisson(zi, jnp.exp(eta)), "zi"
+    ),
+    "zero-inflated-negative-binomial": _with_zeros(
+        lambda eta, zi, shape: dist.ZeroInflatedDistribution(
+            NegativeBinomial(jnp.exp(eta), shape), gate=zi
+        ),
+        "zi",
+        shape=_dispersion,
+    ),
+    "hurdle-poisson": _with_zeros(lambda eta, hu: dist.HurdlePoisson(hu, jnp.exp(eta)), "hu"),
+    "hurdle-negative-binomial": _with_zeros(
+        lambda eta, hu, shape: dist.HurdleProbs(NegativeBinomial(jnp.exp(eta), shape), hu),
+        "hu",
+        shape=_dispersion,
+    ),
+    "gamma": Family(
+        lambda eta, shape: dist.Gamma(shape, shape * jnp.exp(-eta)),
+        _exp,
+        {"shape": _precision},
+        "positive",
+        scores.gamma,
+        "log",
+    ),
+    "lognormal": Family(
+        lambda eta, sigma, event=1: Lifetime(eta, sigma, event, is_weibull=False),
+        _own_mean,
+        _SIGMA,
+        "time",
+        scores.lognormal,
+        "log",
+    ),
+    "weibull": Family(
+        lambda eta, shape, event=1: Lifetime(eta, 1 / shape, event, is_weibull=True),
+        _own_mean,
+        {"shape": lambda _: dist.LogNormal(0.5, 1.5)},
+        "time",
+        scores.weibull,
+        "log",
+    ),
+    "beta": Family(
+        lambda eta, phi: dist.Beta(phi * jax.nn.sigmoid(eta), phi * jax.nn.sigmoid(-eta)),
+        _own_mean,
+        {"phi": _precision},
+        "proportion",
+        scores.beta,
+        "logit",
     ),
 }

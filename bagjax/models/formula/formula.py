@@ -15,13 +15,14 @@ from bagjax.core.problem import Arrays
 from bagjax.models.formula import bases
 from bagjax.models.formula.absorbed import Absorbed
 from bagjax.models.formula.coordinates import Coordinates
-from bagjax.models.formula.design import Design
+from bagjax.models.formula.design import INTERCEPT, Design
 from bagjax.models.formula.evaluation import Evaluator, Learnt, refuse_unless_among
-from bagjax.models.formula.families import FAMILIES
+from bagjax.models.formula.families import PROBABILITIES, family_named
 from bagjax.models.formula.functions import FITTED
 from bagjax.models.formula.groups import Grouping
 from bagjax.models.formula.model import FormulaModel
 from bagjax.models.formula.response import Response
+from bagjax.models.formula.smooths import Smooth, straight_part
 from bagjax.models.formula.syntax import spelling
 from bagjax.models.formula.terms import Specification
 from bagjax.models.templates import Data, Template, as_frame
@@ -35,24 +36,32 @@ _PRIORS = (
 
 
 def formula(
-    text: str, family: str = "gaussian", priors: Mapping[str, Any] | None = None, unit: str = "rows"
+    text: str,
+    family: str = "gaussian",
+    priors: Mapping[str, Any] | None = None,
+    unit: str = "rows",
+    link: str | None = None,
 ) -> "Formula":
     """A model for `bag` or `average`, whose data are then a table.
 
     Args:
         text: Such as "y ~ x + (1 | group)".
-        family: "gaussian", "student-t", "bernoulli", "binomial", "poisson" or "negative-binomial".
+        family: "gaussian", "student-t", "gamma", "lognormal", "weibull", "beta", "bernoulli",
+            "binomial", "cumulative", "categorical", "poisson" or "negative-binomial"; or one of
+            the last two after "zero-inflated-" or "hurdle-".
         priors: By coefficient, term or parameter: a NumPyro distribution, or its text, such as
             "Normal(0, 1)". The rest get weakly informative priors that are scaled to the data.
         unit: For the binomial family, whether "rows" or single "trials" are resampled.
+        link: For bernoulli, binomial and cumulative: "logit" (the default), "probit" or "cloglog".
     """
     Specification.of(text)
-    one_of("family", family, FAMILIES)
+    family_named(family, link)
     if one_of("unit", unit, ["rows", "trials"]) == "trials" and family != "binomial":
         raise ValueError("Only the binomial family has trials to resample. Leave unit out.")
     if not isinstance(priors, Mapping | None):
         raise ValueError("priors must map names to distributions, such as {'x': 'Normal(0, 1)'}.")
-    return Formula(text, family, {k: _distribution(k, v) for k, v in (priors or {}).items()}, unit)
+    given = {name: _distribution(name, prior) for name, prior in (priors or {}).items()}
+    return Formula(text, family, given, unit, link)
 
 
 @dataclass(frozen=True, eq=False)
@@ -61,6 +70,7 @@ class Formula(Template):
     family: str
     priors: dict[str, dist.Distribution]
     unit: str
+    link: str | None = None
     #: The sites of a result that was saved before 0.4, if this is to be that result's model.
     saved_sites: Collection[str] | None = None
     absorbs: bool = True  #: Whether a factor of many levels may be `Absorbed`.
@@ -74,13 +84,14 @@ class Formula(Template):
         fixed.refuse_if_over()
         model, design = self._model(specification, rows, fixed)
         by_row = model.by_row(rows, design)
-        location, scale = model.response.location_and_scale(by_row)
+        location, scale = model.response.location_and_scale(by_row, model.family.link)
         if self.saved_sites is not None and model.response.support in ("binary", "share"):
             location = -np.mean(by_row.get("offset", 0.0))
         if self.unit == "trials":
             sources, trials = _single_trials(by_row)
             model, by_row = replace(model, source_rows=sources, table_rows=by_row), trials
-        return model, by_row | model.for_whole_table(location, scale)
+        arguments = by_row | model.for_whole_table(location, scale)
+        return model, arguments | model.guesses(arguments)
 
     def as_saved(self, version: tuple[int, ...], sites: Collection[str]) -> "Formula":
         """Before 0.4, default priors were independent on standardised columns and centred logits
@@ -91,7 +102,8 @@ class Formula(Template):
 
     def _learnt(self) -> Learnt:
         names = () if self.saved_sites is None else ("bs", "scale")
-        return Learnt(FITTED | {name: bases.from_formulae(name) for name in names})
+        own = {name: bases.from_formulae(name) for name in names}
+        return Learnt(FITTED | own | {"s": straight_part})
 
     def _model(
         self, specification: Specification, rows: Evaluator, fixed: Design
@@ -100,8 +112,19 @@ class Formula(Template):
         is_current, spelt = self.saved_sites is None, set(map(spelling, self.priors))
         response = Response.of(specification.response, self.family, rows)
         groupings = [Grouping.of(bar, rows, spelt, is_current) for bar in specification.bars]
-        family = FAMILIES[self.family]
+        family = family_named(self.family, self.link)
+        smooths = list(Smooth.all_of(specification, rows))
+        if family.support == "ordered" and (
+            INTERCEPT in self.priors or INTERCEPT not in fixed.terms
+        ):
+            raise ValueError(
+                "The cumulative family has thresholds in the intercept's place. Neither remove the "
+                "intercept nor give it a prior."
+            )
+        if family.support == "classes" and specification.offsets:
+            raise ValueError("The categorical family has no one predictor to offset. Leave it out.")
         positive = [*(f"sd({n})" for each in groupings for n in each.names), *family.parameters]
+        positive += [each.sd for each in smooths]
         priors = _priors_by_site(self.priors, fixed.labels_by_term, positive)
         absorbed = Absorbed.of(fixed, rows, priors) if self.absorbs and not groupings else None
         columns = absorbed.rest if absorbed else fixed
@@ -115,7 +138,8 @@ class Formula(Template):
         )
         coordinates = replace(coordinates, missing=0.0) if absorbed else coordinates
         aliased = [fixed.labels[column] for column in coordinates.aliased]
-        notes = [f"The model is {self.text}, with family {self.family}.", response.note]
+        link = f" and the {self.link} link" * bool(self.link)
+        notes = [f"The model is {self.text}, with family {self.family}{link}.", response.note]
         notes += [*specification.notes, *self._notes(aliased, groupings)]
         model = FormulaModel(
             family,
@@ -130,8 +154,9 @@ class Formula(Template):
             categories=_categories(fixed, design) if groupings else {},
             saved_names={spelling(name): name for name in self.saved_sites or ()},
             absorbed=absorbed,
+            smooths=smooths,
         )
-        names = Counter([response.name, *fixed.labels, *model.parameters])
+        names = Counter([response.name, *fixed.labels, *model.parameters, *model.thresholds])
         for name in (name for name, count in names.items() if count > 1):
             raise ValueError(
                 f"Two things in {self.text!r} are called {name!r}. Rename a column, or leave out "
@@ -194,6 +219,10 @@ def _priors_by_site(
         named[one_of("A name in priors", alike[0] if len(alike) == 1 else name, known)] = prior
     for name in (name for name in positive if name in named and named[name].support(-1e-9)):
         raise ValueError(f"The prior for {name!r} must be on positive values, as HalfNormal is.")
+    for name in (
+        k for k in PROBABILITIES if k in positive and k in named and named[k].support(1.001)
+    ):
+        raise ValueError(f"The prior for {name!r} must be on values from 0 to 1, as Beta is.")
     return {label: prior for name, prior in named.items() for label in terms.get(name, ())} | named
 
 

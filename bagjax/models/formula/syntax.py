@@ -43,7 +43,7 @@ TIMES: /\*(?!\*)/ | "/"
 SPECIAL: /%[^%\s]*%/
 COLON: ":"
 POWER: "^" | "**"
-NAME: /`[^`]*`|((splines|stats|base)::)?([^\W\d]|\.(?!\d))([\w.]|[^\x00-\x7f\s])*/
+NAME: /`[^`]*`|((splines|stats|base|survival)::)?([^\W\d]|\.(?!\d))([\w.]|[^\x00-\x7f\s])*/
 NUMBER: /(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?L?/
 STRING: /'[^']*'|"[^"]*"/
 %ignore /\s+/

@@ -15,7 +15,8 @@ import numpy as np
 
 from bagjax.core.problem import Arrays
 from bagjax.models.formula.elimination import Term
-from bagjax.models.formula.families import NODES, Family
+from bagjax.models.formula.families import Family
+from bagjax.models.formula.scores import NODES
 
 _ROUNDS = 20
 #: On a log or logit scale, the farthest that one row may pull in one round.
@@ -29,6 +30,8 @@ class Working(NamedTuple):
     weight: np.ndarray
     response: np.ndarray  #: With the offset in it.
     fitted: np.ndarray  #: (term, row): each group term's share of the predictor.
+    unit: float = 1.0  #: What the weights are multiples of.
+    coefficients: np.ndarray = np.zeros(0)
 
 
 def working_model(
@@ -43,7 +46,8 @@ def working_model(
 
     def expected() -> tuple[np.ndarray, np.ndarray]:
         nodes = predictor + NODES[:, None] * np.sqrt(variances.sum(0))
-        score, information = family.working(rows["y"], nodes, rows.get("trials", 1))
+        assert family.working
+        score, information = family.working(rows, nodes)
         return score, np.maximum(information, 1e-9 * information.mean())
 
     for _ in range(_ROUNDS):
@@ -68,8 +72,8 @@ def working_model(
     # A family with a sigma has its weights in units of that, which the sampler then supplies.
     unit = weight.mean() if "sigma" in family.parameters else 1
     response = predictor + score / weight
-    if family.support in ("binary", "share"):
+    if terms and family.support in ("binary", "share"):
         codes, y = max(terms, key=lambda term: term.num_levels).codes, rows["y"]
         successes, failures = (np.bincount(codes, each) for each in (y, rows.get("trials", 1) - y))
         weight = np.where((successes * failures > 0)[codes], weight, _UNANIMOUS * weight)
-    return Working(weight / unit, response, fitted)
+    return Working(weight / unit, response, fitted, unit, beta)

@@ -115,6 +115,16 @@ class BoundModel:
             now = self._lowered(self.traced)
         return not now.is_opaque and now.fingerprint != self.compiled.fingerprint
 
+    def has_finite_gradient(self, point: Arrays) -> bool:
+        def total(point: DeviceArrays, arrays: DeviceArrays) -> jax.Array:
+            return jnp.array(
+                [each.sum() for each in self._evaluate(point, arrays)[0].values()]
+            ).sum()
+
+        with runtime.precision():
+            program = runtime.compiled_by_content(jax.grad(total), point, self.traced, quick=True)
+            return all(np.isfinite(each).all() for each in program(point, self.traced).values())
+
     def refuse_labels_out_of_range(self) -> None:
         """JAX gives a label past the end the last level's value, and no gradient; or else NaN."""
         if not self.sites.doubtful_labels:
@@ -208,7 +218,13 @@ def bind(inputs: Inputs) -> list[BoundModel]:
             errors.append(error)
             return []
 
-    found = attempt(inputs.arrays, others) or attempt({}, others | inputs.arrays)
+    # Text with an entry for each row cannot be traced, so a model that reads it needs its values.
+    texts = [k for k, shape in inputs.shapes.items() if k in others and shape[0] == inputs.longest]
+    found = attempt(inputs.arrays, others)
+    if found and texts:
+        without = attempt(inputs.arrays, others | dict.fromkeys(texts))
+        found *= bool(without) and without[0].sites.reported == found[0].sites.reported
+    found = found or attempt({}, others | inputs.arrays)
     if not found or any(isinstance(value, PANDAS) for value in inputs.given.values()):
         found += attempt({}, inputs.given)
     if found:

@@ -9,7 +9,6 @@ that no row uses, whose priors integrate to 1. That fails if the levels depend o
 a random walk or a sum to zero. `_checked` refuses such a model.
 """
 
-import math
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -20,12 +19,13 @@ from bagjax.common.checks import Unsupported, listing
 from bagjax.core.problem import Arrays
 from bagjax.core.schemes import Scheme, Units
 from bagjax.inference.density import DeviceArrays
+from bagjax.models.numpyro import layout
 from bagjax.models.numpyro.binding import BoundModel, Evaluation, close, take_rows
-from bagjax.models.numpyro.density import NumPyroDensity, RowWeights, gather, padded, usual_rows
+from bagjax.models.numpyro.density import NumPyroDensity, RowWeights, gather, usual_rows
 from bagjax.models.numpyro.effects import RandomEffects, entangled, own_latents
+from bagjax.models.numpyro.restaged import restaged
 from bagjax.models.numpyro.sites import Axes
-from bagjax.models.numpyro.weighting import Method, WeightedModel, axes_of_length
-from bagjax.models.templates import Built
+from bagjax.models.numpyro.weighting import Method, WeightedModel
 
 _MOST_ROWS = 10_000_000
 
@@ -44,34 +44,16 @@ class Levels:
 class Copies(NumPyroDensity):
     levels: list[Levels] = field(default_factory=list)
     ragged: bool = False  #: Whether replicates differ in their number of rows.
-    #: Whether a unit's log-likelihood and effects are free of the other units' data.
-    units_are_separable: bool = True
 
     @cached_property
     def key(self) -> Hashable:
         levels = [(list(each.effect.lookups), each.axes, each.sizes) for each in self.levels]
         return super().key, repr(levels), self.ragged
 
-    def weights(self, counts: np.ndarray, shuffle: np.random.Generator | None = None) -> RowWeights:
-        """`shuffle` puts the rows and levels in another order, which should change nothing."""
-
-        def order(length: int) -> np.ndarray:
-            return np.arange(length) if shuffle is None else shuffle.permutation(length)
-
-        rows = _copies(self.units.row_counts(counts, masked=1), self.num_rows, order)
-        by_level = {e.effect: np.pad(counts, (0, 1))[e.effect.unit_of_level] for e in self.levels}
-        copies = {e.effect: _copies(by_level[e.effect], e.capacity, order) for e in self.levels}
-        labels: Arrays = {}
-        level_labels: Arrays = {}
-        for effect, (_, _, _, place) in copies.items():
-            firsts = np.cumsum(by_level[effect]) - by_level[effect]
-            for entry, lookup in effect.lookups.items():
-                source, copy, _, _ = rows if lookup.parent is None else copies[lookup.parent]
-                # Only a masked row can point past the end, and it does not count.
-                new = place.take(firsts[lookup.levels[source]] + copy, mode="clip") + lookup.first
-                (labels if lookup.parent is None else level_labels)[entry] = new.astype(np.int32)
-        sources = [copies[each.effect][0] for each in self.levels]
-        return RowWeights(rows[0], rows[2] if self.ragged else None, labels, sources, level_labels)
+    def weights(self, counts: np.ndarray, order: layout.Order = layout.in_order) -> RowWeights:
+        effects, room = [each.effect for each in self.levels], [e.capacity for e in self.levels]
+        found = layout.lay_out(self.units, effects, counts, order, [self.num_rows, *room])
+        return found if self.ragged else found._replace(weight=None)
 
     def has_room_for(self, scheme: Scheme, indices: range) -> bool:
         by_level = (each.effect.levels_by_unit(self.num_units) for each in self.levels)
@@ -128,20 +110,16 @@ def densities(
         )
     masked = int((units.of_row < 0).sum())
     totals = scheme.totals(units.sizes) + masked
-    capacity, ragged = _capacity(scheme, units.sizes, masked)
-    if ragged and not model.is_separable:
-        raise Unsupported(
-            f"The model computes statistics of the rows of site {listing(model.rows.sites)}, "
-            "such as a mean or their number, and these bootstrap data sets differ in size. "
-            "Compute the statistics before the model, and pass them in data; or, for a "
-            "deterministic site, afterwards with derive()."
-        )
+    capacity, ragged = layout.capacity(scheme, units.sizes, masked)
     if model.sizes is None and (ragged or capacity != model.rows.count):
         raise Unsupported(
             f"Site {listing(sorted(own) or model.rows.sites)} needs the rows physically "
             "repeated, and these bootstrap data sets do not all have N rows. Take the plate's size "
             "from the data, as in numpyro.plate('rows', len(y))."
         )
+    standard = NumPyroDensity(model, units, model, Method.IN_PLACE, None, own)
+    if not model.traced or (ragged and not model.is_separable):
+        return standard, restaged(model, units, effects, scheme)
     levels = [_levels(model, effect, scheme) for effect in effects]
     resized: BoundModel = model
     if capacity != model.rows.count:
@@ -150,46 +128,18 @@ def densities(
         resized = resized.select(each.axes, np.zeros(each.capacity, int), each.sizes)
     short = usual_rows(totals, capacity) if ragged and not model.per_row else None
     apart = model.unit_specific
-    copies = Copies(model, units, resized, Method.REPEAT, short, own, apart, levels, ragged)
+    copies = Copies(model, units, resized, Method.REPEAT, short, own, apart, True, levels, ragged)
     if effects:
         copies = _checked(copies, scheme)
     if not effects and resized is model and not ragged:
         return copies, copies
-    standard = NumPyroDensity(model, units, model, Method.IN_PLACE, None, own)
     return standard, copies
-
-
-def _copies(counts: np.ndarray, capacity: int, order: Callable) -> tuple[np.ndarray, ...]:
-    """For each slot: what it copies, which copy it is, and whether it is real and not padding.
-
-    The last array gives the slot of each copy, in the order of what they copy.
-    """
-    source = np.repeat(np.arange(len(counts)), counts)
-    copy = np.arange(len(source)) - np.repeat(np.cumsum(counts) - counts, counts)
-    slots = order(capacity)
-    columns = padded(source, capacity), padded(copy, capacity), padded(copy >= 0, capacity, 0)
-    return *(column[slots] for column in columns), np.argsort(slots)
-
-
-def _capacity(scheme: Scheme, amounts: np.ndarray, extra: int = 0) -> tuple[int, bool]:
-    """Room for any replicate's total of an amount for each unit, and whether that total varies."""
-    totals = scheme.totals(amounts)
-    if not scheme.is_random or (np.ptp(amounts) == 0 and scheme.has_fixed_total):
-        return int(totals.max()) + extra, bool(np.ptp(totals))
-    # So much room that it hardly ever depends on B, which would change every replicate's draws.
-    room = math.ceil(totals.max() + 3 * totals.std())
-    actual = [scheme.counts(index) @ amounts for index in range(scheme.num_bootstraps)]
-    return int(max(room, *actual)) + extra, bool(np.ptp([*totals, *actual]))
 
 
 def _levels(model: WeightedModel, effect: RandomEffects, scheme: Scheme) -> Levels:
     """Find how to give the model another number of levels."""
-    count, traced = effect.num_levels, model.traced
-    needed = _capacity(scheme, effect.levels_by_unit(scheme.num_units))[0]
-    reads = frozenset().union(*model.sites.needs.values())
-    if isinstance(model.function, Built):
-        reads -= set(model.function.whole_table_entries)
-    axes = axes_of_length(count, {k: v.shape for k, v in traced.items() if k in reads}, model.axes)
+    count, axes = effect.num_levels, layout.level_axes(model, effect)
+    needed = layout.capacity(scheme, effect.levels_by_unit(scheme.num_units))[0]
     for sizes in model.size_arguments(count, but=model.sizes or ()) if needed != count else []:
         try:
             latent = model.select(axes, np.zeros(needed, int), sizes).sites.latent
@@ -211,7 +161,7 @@ def _checked(copies: Copies, scheme: Scheme) -> Copies:
     trials = map(scheme.counts, range(min(scheme.num_bootstraps, 5)))
     counts = max(trials, key=np.count_nonzero)
     weights = copies.weights(counts)
-    both = weights, copies.weights(counts, np.random.default_rng(0))
+    both = weights, copies.weights(counts, layout.shuffled)
     part, shuffled = (copies.evaluate(copies.copy_latents(point, each), each)[0] for each in both)
     whole = model.evaluate(point)
     # The order of the levels must mean nothing, as it would in a random walk or on a map.
@@ -219,13 +169,20 @@ def _checked(copies: Copies, scheme: Scheme) -> Copies:
 
     expected = take_rows(whole.log_probs, model.rows.sites, weights.index) | whole.entry_log_probs
     found = part.log_probs | part.entry_log_probs
+    for name, site in model.sites.observed.items():  # A prior that is written with `obs=`.
+        for latent in site.restates if name not in model.rows.sites else ():
+            if expected[name].shape == expected[latent].shape:
+                expected[latent] = expected[latent] + expected.pop(name)
+                found[latent] = found[latent] + found[name]
+                break
     try:
         alone = all(close(v, found[k]) for k, v in copies.copy_latents(expected, weights).items())
     except (IndexError, ValueError):  # A prior that has no log-probability for each level.
         alone = False
     # Spare levels must not enter a mean or a constraint over groups.
     spare = any(
-        _capacity(scheme, each.effect.levels_by_unit(scheme.num_units)) != (each.capacity, False)
+        layout.capacity(scheme, each.effect.levels_by_unit(scheme.num_units))
+        != (each.capacity, False)
         for each in copies.levels
     )
     if not sound or (spare and not alone):

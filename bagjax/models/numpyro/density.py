@@ -38,6 +38,7 @@ class RowWeights(NamedTuple):
     labels: Any = None  #: By data entry: group labels that replace the rows' own.
     sources: Any = None  #: For each random effect: the level that each new level copies.
     level_labels: Any = None  #: Like `labels`, for entries that label another effect's levels.
+    arrays: Any = None  #: All the model's arguments, where they are made on the host.
 
 
 @dataclass(frozen=True, eq=False)
@@ -54,6 +55,8 @@ class NumPyroDensity(WeightedDensity[RowWeights]):
     own_latents: frozenset[str] = frozenset()
     #: Sites that belong to a replicate's own units, and so cannot be compared across replicates.
     unit_specific: frozenset[str] = frozenset()
+    #: Whether a unit's log-likelihood and effects are free of the other units' data.
+    units_are_separable: bool = True
 
     @property
     def num_rows(self) -> int:
@@ -71,7 +74,8 @@ class NumPyroDensity(WeightedDensity[RowWeights]):
 
     @property
     def may_have_funnel(self) -> bool:
-        return any(site.is_centred for site in self.model.sites.latent.values())
+        is_centred = any(site.is_centred for site in self.model.sites.latent.values())
+        return is_centred and not isinstance(self.model.function, Built)
 
     @cached_property
     def vectorised(self) -> Self:

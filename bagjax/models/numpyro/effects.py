@@ -14,11 +14,14 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import numpy as np
+import pandas as pd
 
 from bagjax.common.checks import Unsupported, listing
 from bagjax.core.schemes import Units
 from bagjax.models.numpyro.probes import Probe
+from bagjax.models.numpyro.sites import families
 from bagjax.models.numpyro.weighting import WeightedModel
+from bagjax.models.templates import Built
 
 _FEW_PROBES, _MANY_PROBES = 6, 64
 
@@ -62,7 +65,7 @@ def find_random_effects(model: WeightedModel, units: Units) -> list[RandomEffect
         (name, axis)
         for name, site in latent.items()
         for axis, length in enumerate(site.shape)
-        if length > 1 and name not in model.per_row and not search.spans_units(name, axis)
+        if length > 1 and name not in model.row_latents and not search.spans_units(name, axis)
     ]
     # A school's effect may be found only through its classes', so go on while anything is.
     while placed := {name for name, axis in waiting if search.place(name, axis)}:
@@ -70,12 +73,13 @@ def find_random_effects(model: WeightedModel, units: Units) -> list[RandomEffect
     for name, axis in waiting:
         search.refuse_if_local(name, axis)
     search.refuse_entangled()
+    search.refuse_site_for_each_unit()
     return search.effects
 
 
 def own_latents(model: WeightedModel, effects: list[RandomEffects]) -> frozenset[str]:
     """The latent sites that belong to single units."""
-    return frozenset(model.per_row).union(*(effect.latents for effect in effects))
+    return model.row_latents.union(*(effect.latents for effect in effects))
 
 
 def entangled(names: list[str]) -> Unsupported:
@@ -117,6 +121,10 @@ class _Search:
             if not len(self._split_levels(levels, unit_of_level)):
                 effect = self._effect_with(levels, unit_of_level)
                 effect.latents[name], effect.lookups[lookup.entry] = axis, lookup
+                # Where a model needs the labels' values, there is no telling which it reads.
+                twins = () if self.model.traced else self._lookups(name, length)
+                for twin in (t for t in twins if np.array_equal(t.levels, lookup.levels)):
+                    effect.lookups.setdefault(twin.entry, twin)
                 return True
         # A scale for each level is not looked up, but lines up with the effects that it scales.
         alike = [] if acts_on_rows else [e for e in self.effects if e.num_levels == length]
@@ -138,8 +146,7 @@ class _Search:
                 f"Latent site {name!r} has entries that each belong to one resampled unit, so "
                 "each copy of a unit needs its own, but bagjax cannot relabel them. Give it an "
                 "entry for every row, or for every group with integer labels from data, as in "
-                f"{name}[group]"
-                + ("." if self.model.traced else "; and pass the number of groups in data too.")
+                f"{name}[group]."
             )
 
     def refuse_entangled(self) -> None:
@@ -148,7 +155,7 @@ class _Search:
         if linked := [k for k, axis in placed.items() if self.probe.prior_links_levels(k, axis)]:
             raise entangled(linked)
         used = {entry for effect in self.effects for entry in effect.lookups}
-        for name in self.model.sites.latent.keys() - placed.keys() - self.model.per_row.keys():
+        for name in self.model.sites.latent.keys() - placed.keys() - self.model.row_latents:
             for length in self.model.sites.reported[name]:
                 for lookup in self._lookups(name, length):
                     levels = lookup.level_of_row
@@ -157,14 +164,36 @@ class _Search:
                     if nested and len(np.unique(levels)) == length and lookup.entry not in used:
                         raise entangled([name])
 
+    def refuse_site_for_each_unit(self) -> None:
+        model = self.model
+        scalars = [name for name, site in model.sites.latent.items() if site.size == 1]
+        for family, names in families(() if isinstance(model.function, Built) else scalars).items():
+            moved = (model.evaluate(model.point | {k: model.point[k] + 0.25}) for k in names)
+            owners = (self.units.of_row[self.probe.changed_rows(each)] for each in moved)
+            if len(names) > 2 and all(len(set(each)) == 1 for each in owners):
+                raise Unsupported(
+                    f"The latent sites {family!r} each belong to one resampled unit, so each copy "
+                    "of a unit needs its own. Make them one site with an entry for each group, and "
+                    "pick from it with integer labels from data, as in effect[group]."
+                )
+
     def _lookups(self, name: str, length: int) -> Iterator[Lookup]:
-        for entry in sorted(self.model.sites.latent[name].indexed_by or ()):
-            labels = self.model.traced[entry]
+        model, entries = self.model, self.model.sites.latent[name].indexed_by
+        if entries is not None and not model.traced:
+            entries = frozenset(k for k, shape in model.inputs.shapes.items() if len(shape) == 1)
+        for entry in sorted(entries or ()):
+            labels = np.asarray(model.inputs.arrays.get(entry, model.inputs.given[entry]))
             alike = [e for e in self.effects if labels.shape == (e.num_levels,)]
+            is_whole = labels.dtype.kind in "biuf" and (model.traced or (labels % 1 == 0).all())
             for parent in [None] if labels.shape == self.inside.shape else alike:
-                for first in (0, 1):
+                for first in (0, 1) if is_whole else ():
                     if first <= labels.min() and labels.max() < length + first:
                         yield Lookup(entry, first, parent, labels.astype(int) - first)
+                # The model may number the labels itself, in their order or as they appear.
+                for sort in () if model.traced else (True, False):
+                    levels, distinct = pd.factorize(labels, sort=sort)
+                    if len(distinct) == length and levels.min() == 0:
+                        yield Lookup(entry, 0, parent, levels)
 
     def _effect_with(self, levels: np.ndarray, unit_of_level: np.ndarray) -> RandomEffects:
         for effect in self.effects:

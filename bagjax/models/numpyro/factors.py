@@ -40,7 +40,7 @@ def find_factors(model: WeightedModel) -> list[GroupingFactor]:
         (name, axis)
         for name, site in model.sites.latent.items()
         for axis, length in enumerate(site.shape)
-        if length > 1 and name not in model.per_row and search.is_pooled(name, axis)
+        if length > 1 and name not in model.row_latents and search.is_pooled(name, axis)
     ]
     # A school's effect may reach the rows only through the priors of its classes'.
     while found := {name for name, axis in waiting if search.place(name, axis)}:

@@ -42,9 +42,8 @@ def forward_trace(
     key = jax.random.fold_in(jax.random.key(seed % 2**63, impl="threefry2x32"), number)
 
     def fitted(site: dict[str, Any]) -> jax.Array | None:
-        if site["type"] != "sample" or site["is_observed"]:
+        if site["type"] != "sample" or (name := site["name"]) not in model.sites.latent:
             return None
-        name = site["name"]
         shape = model.sites.reported[name]
         if name in centred:
             return jnp.broadcast_to(_centre(site["fn"]), shape)

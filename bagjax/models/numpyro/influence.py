@@ -142,6 +142,7 @@ def _by_unit(
     found = model.evaluate(density.unflatten(position))
     parts = [(found.log_probs[k], axis, units.of_row) for k, axis in model.rows.sites.items()]
     own = [(model.per_row, units.of_row), *((e.latents, e.unit_of_level) for e in effects)]
+    own += [({k: v.axis}, units.of_row[v.rows]) for k, v in model.on_some_rows.items()]
     parts += [(found.entry_log_probs[k], axis, of) for axes, of in own for k, axis in axes.items()]
     total = np.zeros(units.count + 1)
     for values, axis, unit in parts:

@@ -35,8 +35,50 @@ class Inputs:
         """Where the model's rows are not the user's, the one that each came from."""
         return self.original.source_rows if isinstance(self.original, Built) else None
 
+    @property
+    def longest(self) -> int:
+        """The most rows that any entry has along its first axis."""
+        return max((shape[0] for shape in self.shapes.values()), default=0)
+
+    @property
+    def gaps(self) -> dict[str, np.ndarray]:
+        """Where each entry that has any is NaN."""
+        found = {k: np.asarray(pd.isna(self.arrays.get(k, self.given[k]))) for k in self.shapes}
+        return {name: flags for name, flags in found.items() if flags.any()}
+
     def describe(self) -> str:
         return ", ".join(f"{name} {shape}" for name, shape in self.shapes.items())
+
+
+@dataclass(frozen=True, eq=False)
+class _Positional:
+    """A model that must be given these arguments by position."""
+
+    model: Callable[..., object]
+    names: list[str]
+
+    def __call__(self, **data: object) -> None:
+        self.model(*[data.pop(name) for name in self.names], **data)
+
+
+def by_name(model: Any, data: Any) -> tuple[Any, Any]:
+    """A model with a tuple of arguments, as `MCMC.run` takes them, as one with a dictionary."""
+    if not (isinstance(data, tuple) and callable(model)):
+        return model, data
+    if isinstance(model, _Positional):
+        return model, dict(zip(model.names, data, strict=False))
+    inner = model
+    while hasattr(inner, "fn") and not inspect.isfunction(inner):  # A handler hides the names.
+        inner = inner.fn
+    try:
+        (signature := inspect.signature(inner)).bind_partial(*data)
+    except TypeError as error:
+        raise ValueError(f"The model is called as model(*data), which fails: {error}.") from None
+    kinds = [(name, each.kind.name) for name, each in signature.parameters.items()][: len(data)]
+    names = [name for name, kind in kinds if kind.startswith("POSITIONAL")]
+    is_plain = all(kind == "POSITIONAL_OR_KEYWORD" for _, kind in kinds)
+    names += [f"argument{number}" for number in range(len(names), len(data))]
+    return model if is_plain else _Positional(model, names), dict(zip(names, data, strict=True))
 
 
 def read_inputs(model: Model, data: Data, labels: Collection[str] = ()) -> Inputs:
@@ -56,7 +98,7 @@ def read_inputs(model: Model, data: Data, labels: Collection[str] = ()) -> Input
     data = {k: v.view() if isinstance(v, np.ndarray) else v for k, v in data.items()}
     arrays = {}
     for name, value in data.items():
-        refuse_gaps(name, value)
+        refuse_gaps(name, value, allows_nan=not isinstance(model, Built))
         if (array := _as_numbers(value)) is not None:
             arrays[name] = array.view()
     return Inputs(flat_model, data, arrays, model)
@@ -65,8 +107,8 @@ def read_inputs(model: Model, data: Data, labels: Collection[str] = ()) -> Input
 def refuse_unless_data(data: object) -> None:
     if not isinstance(data, Mapping | pd.DataFrame):
         raise ValueError(
-            "data must be a dictionary of the model's arguments, such as {'X': X, 'y': y}, or a "
-            f"DataFrame with a column for each; it is a {type(data).__name__}."
+            "data must be a dictionary of the model's arguments, such as {'X': X, 'y': y}, a "
+            f"tuple of them, or a DataFrame with a column for each; it is a {type(data).__name__}."
         )
 
 
@@ -128,13 +170,17 @@ def _check_arguments(model: Callable[..., object], data: Mapping[str, Any]) -> N
         ) from None
 
 
-def refuse_gaps(name: str, value: object) -> None:
-    """Refuse empty arrays and missing values, however deeply they are nested."""
+def refuse_gaps(name: str, value: object, allows_nan: bool = False) -> None:
+    """Refuse empty arrays and missing values, however deeply they are nested.
+
+    NaN in an array of floats may be left to the model, where `missing` checks that it is handled.
+    """
+    is_nested = isinstance(value, Mapping)
     if isinstance(value, pd.DataFrame) and value.size:
         value = dict(value.items())
     if isinstance(value, Mapping):
         for key, entry in value.items():
-            refuse_gaps(f"{name}[{key!r}]", entry)
+            refuse_gaps(f"{name}[{key!r}]", entry, allows_nan and not is_nested)
         return
     array: Any = _as_numbers(value) if isinstance(value, list | tuple) else value
     if not (hasattr(array, "__array__") or isinstance(array, float)):
@@ -142,13 +188,17 @@ def refuse_gaps(name: str, value: object) -> None:
     if np.size(array) == 0:
         raise ValueError(f"Data entry {name} is empty. Give it at least one row.")
     missing = pd.isna(np.asarray(array)) | np.ma.getmask(array)
-    if missing.any():
-        row = np.argwhere(missing)[0]
-        where = f", first in row {row[0]} (counting from 0)" if np.ndim(array) else ""
-        raise ValueError(
-            f"Data entry {name} has {missing.sum()} missing (NaN) value(s){where}. "
-            "Drop those rows from every entry, or fill them in."
-        )
+    is_nan = np.ndim(array) and np.asarray(array).dtype.kind == "f" and not np.ma.is_masked(array)
+    if missing.any() and not (allows_nan and is_nan):
+        raise missing_values(name, missing)
+
+
+def missing_values(name: str, missing: np.ndarray, harm: str = "") -> ValueError:
+    where = f", first in row {np.argwhere(missing)[0, 0]} (counting from 0)" if missing.ndim else ""
+    return ValueError(
+        f"Data entry {name} has {missing.sum()} missing (NaN) value(s){where}{harm}. "
+        "Drop those rows from every entry, or fill them in."
+    )
 
 
 def _as_numbers(value: object) -> np.ndarray | None:

@@ -1,7 +1,7 @@
 """A NumPyro `MCMC` that the user has run, as a standard fit."""
 
-import inspect
 from collections.abc import Callable, Mapping
+from typing import Any
 
 import jax
 import numpy as np
@@ -12,6 +12,7 @@ from numpyro.infer.util import unconstrain_fn
 from bagjax._compat import runtime
 from bagjax._compat.numpyro_internals import arguments_of
 from bagjax.common.checks import listing
+from bagjax.core.execute import stack
 from bagjax.core.problem import Fits
 from bagjax.core.schemes import Scheme, random_stream
 from bagjax.inference import bridge
@@ -20,6 +21,7 @@ from bagjax.inference.nuts.sampling import diverges_too_often
 from bagjax.inference.nuts.standard import DISAGREE, disagree
 from bagjax.inference.placement import Programs
 from bagjax.models.numpyro.forward import OverDraws
+from bagjax.models.numpyro.inputs import by_name
 from bagjax.models.numpyro.problem import NumPyroProblem
 from bagjax.models.templates import Data
 from bagjax.stats.diagnostics import mixing
@@ -61,18 +63,30 @@ def fits_of(mcmc: MCMC, problem: NumPyroProblem, scheme: Scheme) -> Fits:
     return fits._replace(log_evidence=log, log_evidence_error=error)
 
 
-def model_and_data(mcmc: MCMC, data: Data) -> tuple[Callable, dict[str, object]]:
+def start_from(fits: Fits, problem: NumPyroProblem, scheme: Scheme) -> None:
+    """Have the problem's own chains, which tune its sampler, begin at some of an MCMC's draws."""
+    if lacking := [name for name in problem.kept if name not in fits.values]:
+        raise ValueError(
+            f"The MCMC has no draws of site {listing(lacking)}. Name those that it has in "
+            "deterministic=[...]."
+        )
+    draws = np.concatenate(fits.unconstrained)
+    some = draws[np.linspace(len(draws) - 1, 0, problem.settings.num_chains, False).astype(int)]
+    problem.starts = stack([*map(problem.densities(scheme)[0].unflatten, some)])
+    problem.starts_are_draws = True
+
+
+def model_and_data(mcmc: MCMC, data: Data | None) -> tuple[Callable, dict[str, object]]:
     """What an MCMC was run on. Any `data` that are given too must agree with it."""
     model = getattr(mcmc.sampler, "model", None)
     if model is None or (arguments := arguments_of(mcmc)) is None:
         raise ValueError("The MCMC must have been run, with a kernel that was given a model.")
-    inner = model
-    while hasattr(inner, "fn") and not inspect.isfunction(inner):  # A handler hides the names.
-        inner = inner.fn
-    own = dict(inspect.signature(inner).bind_partial(*arguments[0]).arguments) | arguments[1]
-    for name in data if isinstance(data, Mapping | pd.DataFrame) else ():
+    model, own = by_name(model, tuple(arguments[0]))
+    own |= arguments[1]
+    given: Any = data if isinstance(data, Mapping | pd.DataFrame) else {}
+    for name in given:
         if name in own and np.asarray(own[name]).dtype.kind in "biuf":
-            same = np.shape(own[name]) == np.shape(data[name])
-            if not (same and np.allclose(np.asarray(own[name]), np.asarray(data[name]), 1e-5, 0)):
+            same = np.shape(own[name]) == np.shape(given[name])
+            if not (same and np.allclose(np.asarray(own[name]), np.asarray(given[name]), 1e-5, 0)):
                 raise ValueError(f"The MCMC was run on another {name!r}. Leave it out of data.")
     return model, own

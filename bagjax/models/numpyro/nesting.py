@@ -11,22 +11,34 @@ from bagjax.models.numpyro.effects import RandomEffects
 from bagjax.models.numpyro.sites import Shape
 
 
-def tree_of(effects: list[RandomEffects], shapes: dict[str, Shape], units: Units) -> Tree:
+def tree_of(
+    effects: list[RandomEffects],
+    shapes: dict[str, Shape],
+    units: Units,
+    on_some_rows: dict[RandomEffects, np.ndarray],
+) -> Tree:
     """Effects that are nested in each other are its tiers. Any that cross within a unit share a
     last tier, whose cells are the units.
 
     The effects come finest first, and `shapes` has their sites in the order of the coordinates. The
-    potential has a term for each row, and then for each level of each effect.
+    potential has a term for each row, and then for each level of each effect. Those
+    `on_some_rows` join the first tier, whose cells must then be the rows.
     """
     dimension = sum(map(math.prod, shapes.values()))
     numbered = unflatten(np.arange(dimension), shapes)
 
     def coordinates(effect: RandomEffects) -> np.ndarray:
         sites = (np.moveaxis(numbered[name], axis, 0) for name, axis in effect.latents.items())
-        return np.hstack([each.reshape(effect.num_levels, -1) for each in sites])
+        none = np.zeros((effect.num_levels, 0), int)
+        return np.hstack([none, *(each.reshape(effect.num_levels, -1) for each in sites)])
+
+    def table_of(cells: dict[RandomEffects, np.ndarray], count: int) -> np.ndarray:
+        owners = [cell.repeat(coordinates(each).shape[1]) for each, cell in cells.items()]
+        places = np.concatenate([coordinates(each).ravel() for each in cells])
+        return _table(np.concatenate(owners), places, count)
 
     chain, crossed, parents = effects[:1], list[RandomEffects](), list[np.ndarray]()
-    for effect in effects[1:]:
+    for effect in (each for each in effects[1:] if each not in on_some_rows):
         if (found := _parents(chain[-1], effect, units.of_row >= 0)) is None:
             crossed.append(effect)
         else:
@@ -35,12 +47,13 @@ def tree_of(effects: list[RandomEffects], shapes: dict[str, Shape], units: Units
     tables = list(map(coordinates, chain))
     # For each tier, the effects that enter there, and the cell of each of their levels.
     entering = [{effect: np.arange(effect.num_levels)} for effect in chain]
+    if on_some_rows:
+        entering[0] |= on_some_rows
+        tables[0] = table_of(entering[0], chain[0].num_levels)
     if crossed:
         entering.append({effect: effect.unit_of_level.clip(0) for effect in crossed})
         parents.append(chain[-1].unit_of_level.clip(0))
-        owners = [entering[-1][each].repeat(coordinates(each).shape[1]) for each in crossed]
-        places = np.concatenate([coordinates(each).ravel() for each in crossed])
-        tables.append(_table(np.concatenate(owners), places, units.count))
+        tables.append(table_of(entering[-1], units.count))
     parents.append(np.arange(len(tables[-1])))
 
     cells: dict = {"rows": np.where(units.of_row < 0, -1, chain[0].level_of_row)}

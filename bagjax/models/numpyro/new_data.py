@@ -15,8 +15,16 @@ from bagjax.core.execute import pick
 from bagjax.inference.density import DeviceArrays
 from bagjax.models.numpyro.binding import BoundModel, bind, close, take_rows
 from bagjax.models.numpyro.forward import OverDraws, forward_trace
-from bagjax.models.numpyro.inputs import Inputs, flattened, named_arguments, read_inputs
+from bagjax.models.numpyro.inputs import (
+    Inputs,
+    by_name,
+    flattened,
+    named_arguments,
+    read_inputs,
+    refuse_gaps,
+)
 from bagjax.models.numpyro.problem import NumPyroProblem
+from bagjax.models.numpyro.recursions import running_free
 from bagjax.models.numpyro.weighting import WeightedModel
 from bagjax.models.templates import Built
 
@@ -39,24 +47,39 @@ class NewData:
         model, fitted = problem.model, problem.model.inputs
         if not problem.likelihood_is_separable:
             raise ValueError(
-                f"The likelihood of site {listing(model.rows.sites)} uses statistics that the "
-                "model computes from its data, such as a mean. On new data it would compute other "
-                "ones, and predict wrongly. Compute them before the model, and fit it again."
+                f"The likelihood of site {listing(model.rows.sites)} uses statistics of its data "
+                "that bagjax cannot hold fixed, as when NumPy or pandas computes them. On new data "
+                "the model would predict wrongly. Compute them before the model, and fit it again."
             )
         effects, none = problem.group_effects | problem.own_latents, frozenset[str]()
+        function = model.function
         if data is None:
             given, absent = dict(problem.fitted), none
         else:
             if isinstance(fitted.original, Built):
                 data = fitted.original.encode(data, groups or "known")
-            given, absent = _completed(model, fitted, data, rows)
-        inputs = read_inputs(model.function, given)
+            given, absent = _completed(model, fitted, by_name(fitted.original, data)[1], rows)
+            for name in given.keys() - fitted.gaps.keys():
+                refuse_gaps(name, given[name])
+            function, absent = running_free(model, absent)
+        inputs = read_inputs(function, given)
         ways = bind(inputs)
+        binding = ways[0 if model.traced else -1]
         fresh, centred = (effects if groups == each else none for each in ("new", "none"))
-        if model.per_row and not (fresh or centred or _are_fitted(problem, inputs, absent, groups)):
-            fresh = frozenset(model.per_row)
+        if model.row_latents and not (
+            fresh or centred or _are_fitted(problem, inputs, absent, groups)
+        ):
+            fresh = model.row_latents
+        for name in (
+            k for k in fresh & model.on_some_rows.keys() if binding.sites.latent[k].is_flat
+        ):
+            if binding.sites.latent[name].size:
+                raise ValueError(
+                    f"Site {name!r} has a flat prior, so what the new rows lack cannot be drawn "
+                    "from it. Fill those values in, or give the site a proper prior."
+                )
         absent -= _needless_labels(model, centred, absent)
-        new = cls(model, ways[0 if model.traced else -1], fresh, centred, absent)
+        new = cls(model, binding, fresh, centred, absent)
         new._refuse_other_shapes(inputs, problem.own_latents)
         if not isinstance(fitted.original, Built):  # Such a model makes room for new groups.
             new._refuse_new_levels(fitted, inputs, effects)
@@ -65,7 +88,12 @@ class NewData:
     @property
     def fitted_latents(self) -> frozenset[str]:
         """The sites whose values come from the posterior."""
-        return frozenset(self.model.sites.latent) - self.fresh - self.centred
+        return frozenset(self.model.sites.latent) - self.fresh - self.centred - self.discrete
+
+    @property
+    def discrete(self) -> frozenset[str]:
+        """The sites that the fit summed out. They are drawn from their priors."""
+        return frozenset(k for k, site in self.model.sites.latent.items() if site.is_discrete)
 
     @property
     def added(self) -> frozenset[str]:
@@ -85,7 +113,7 @@ class NewData:
         """The sites to predict: by default the responses that were left out, or else all."""
         known = self.binding.sites
         observed = [n for n in self.model.rows.sites if not known.observed[n].is_factor]
-        others = [n for n in known.reported if n not in known.latent or n in self.fresh]
+        others = [n for n in known.reported if n not in self.fitted_latents - self.added]
         wanted = self.hidden(()) or observed
         names = tuple(wanted) if sites is None else names_among("sites", sites, observed + others)
         if not names:
@@ -115,9 +143,13 @@ class NewData:
         """The row sites that are given while others are unknown, as x is in a model of x and y."""
         observed, hidden = self.binding.sites.observed, self.hidden(names)
         unknown = self.absent.union(*(observed[name].observes for name in hidden))
+        lengths = {observed[k].shape[axis:][:1] for k, axis in self.model.rows.sites.items()}
+        are_subsets = (
+            len(lengths) > 1 or self.model.rows.count_in(self.model.sites) != self.model.rows.count
+        )
         return tuple(
             name
-            for name in (self.model.rows.sites if hidden else ())
+            for name in (self.model.rows.sites if hidden and not are_subsets else ())
             if name not in hidden
             and not (observed[name].is_factor and observed[name].reads & unknown)
         )
@@ -214,8 +246,10 @@ def _are_fitted(
     if any(new.shapes[k] != model.inputs.shapes[k] for k in model.axes):
         return False
     given = model.axes.keys() - absent
-    if all(np.array_equal(new.given[k], np.asarray(problem.fitted[k])) for k in given):
+    if all(_are_equal(new.given[k], problem.fitted[k]) for k in given):
         return True
+    if not model.per_row:
+        return False
     if groups is None and not problem.group_effects:
         raise ValueError(
             f"Site {listing(model.per_row)} has an entry for each of the {model.rows.count} fitted "
@@ -223,6 +257,11 @@ def _are_fitted(
             "in the same order, or groups='new' if they are not."
         )
     return not problem.group_effects
+
+
+def _are_equal(one: Any, other: Any) -> bool:
+    one, other = np.asarray(one), np.asarray(other)
+    return np.array_equal(one, other, equal_nan=one.dtype.kind == other.dtype.kind == "f")
 
 
 def _needless_labels(
@@ -259,6 +298,13 @@ def _completed(
     axes = model.axes or dict.fromkeys(fitted.shapes, 0)
     lengths = {np.shape(data[k])[a] for k, a in axes.items() if k in data and np.ndim(data[k]) > a}
     lengths |= set() if rows is None else {rows}
+    numbers = {k: v for k, v in data.items() if isinstance(v, int | np.integer)}
+    if numbers and not lengths:  # A forecast: of another length, or on from the fitted rows.
+        lengths = {
+            int(v) for k, v in numbers.items() if k in model.size_arguments(model.rows.count)[-1]
+        }
+        if not lengths:
+            return fitted.given | data, frozenset()
     if len(lengths) != 1:
         raise ValueError(
             f"The new data need the same number of rows in each of {listing(axes)} that they hold, "
@@ -269,9 +315,11 @@ def _completed(
     if not model.traced:
         # There is no telling what else this model reads, so only its response may be left out.
         seen = [site.constant_value for site in model.sites.observed.values()]
-        needed = [k for k in absent if not any(np.array_equal(fitted.given[k], v) for v in seen)]
+        needed = [k for k in absent if not any(_are_equal(fitted.given[k], v) for v in seen)]
         if needed:
             raise ValueError(f"The new data lack {listing(sorted(needed))}. Add them.")
-    placeholders = take_rows(fitted.given, {k: axes[k] for k in absent}, np.zeros(count, int))
+    gaps = [v.reshape(len(v), -1).any(1) for k, v in fitted.gaps.items() if axes.get(k) == 0]
+    complete = np.full(count, np.argmin(np.any(gaps, axis=0)))
+    placeholders = take_rows(fitted.given, {k: axes[k] for k in absent}, complete)
     sizes = dict.fromkeys(model.sizes or (), count)
     return placeholders | sizes | data, absent

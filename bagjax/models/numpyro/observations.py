@@ -45,7 +45,9 @@ class Observations:
                 scale = 1.0 if site["scale"] is None else site["scale"]
                 pointwise = [jnp.broadcast_to(each, shape) for each in (mask_of(site["fn"]), scale)]
                 mask, scale = (each.reshape(shape + (1,) * len(event)) for each in pointwise)
-                values = jnp.where(mask, jnp.asarray(site["value"], float), jnp.nan)
+                # A formula's censored times are told from the others.
+                values = getattr(site["fn"], "as_observed", jnp.asarray)(site["value"])
+                values = jnp.where(mask, values.astype(float), jnp.nan)
                 found[name] = jnp.broadcast_arrays(values, jnp.where(mask, scale, 0.0))
                 inside = site["fn"].support(site["value"]) | ~pointwise[0]
                 outside[name] = (~inside & jnp.isfinite(site["fn"].log_prob(site["value"]))).any()

@@ -167,8 +167,18 @@ class ObservedGroups:
         """With the latents of single rows among them, the finest first."""
         rows = np.arange(self.model.rows.count)
         per_row = RandomEffects(rows, self.units.of_row, {}, self.model.per_row)
-        found = [per_row] * bool(per_row.latents) + self.nested
-        return sorted(found, key=lambda each: -each.num_levels)
+        found = [per_row] * bool(self.model.row_latents) + self.nested
+        return [*sorted(found, key=lambda each: -each.num_levels), *self._on_some_rows]
+
+    @cached_property
+    def _on_some_rows(self) -> dict[RandomEffects, np.ndarray]:
+        """Each with the row of each of its levels."""
+        return {
+            RandomEffects(
+                np.zeros(0), self.units.of_row[share.rows], {}, {name: share.axis}
+            ): share.rows
+            for name, share in self.model.on_some_rows.items()
+        }
 
     @cached_property
     def shapes(self) -> dict[str, tuple[int, ...]]:
@@ -255,7 +265,8 @@ class ObservedGroups:
 
         parts = [sum(_along(log_prob(k), axis) for k, axis in model.rows.sites.items())]
         for effect in self.effects:
-            parts.append(sum(_along(prior(k), axis) for k, axis in effect.latents.items()))
+            own = (_along(prior(k), axis) for k, axis in effect.latents.items())
+            parts.append(sum(own, jnp.zeros(effect.num_levels)))
         return -jnp.concatenate(parts), [jnp.asarray(trace[k]["value"]) for k in self.reported]
 
     @property
@@ -272,7 +283,7 @@ class ObservedGroups:
 
     @cached_property
     def _tree(self) -> Tree:
-        return tree_of(self.effects, self.shapes, self.units)
+        return tree_of(self.effects, self.shapes, self.units, self._on_some_rows)
 
 
 def _count(batch: Arrays) -> int:

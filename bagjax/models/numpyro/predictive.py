@@ -46,7 +46,7 @@ class Predictor:
 
     def can_split(self, length: int) -> bool:
         new, model = self.new, self.new.model
-        if new.fitted_latents & model.per_row.keys():
+        if new.fitted_latents & model.row_latents:
             return False
         if not (new.binding.traced and model.sizes is not None and new.num_rows > length):
             return False
@@ -85,7 +85,7 @@ class Predictor:
             yield total - np.log(len(numbers))
 
     def _over_draws(self, bound: BoundModel, seed: int) -> OverDraws:
-        by_row = {*self.new.model.rows.sites, *self.new.model.per_row}
+        by_row = {*self.new.model.rows.sites, *self.new.model.per_row, *self.new.discrete}
         centred = self.new.centred
 
         def one(

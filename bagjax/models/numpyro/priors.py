@@ -25,8 +25,10 @@ from bagjax.common.checks import Unsupported, listing
 from bagjax.core.problem import Arrays
 from bagjax.inference.density import DeviceArrays
 from bagjax.models.numpyro.binding import close
+from bagjax.models.numpyro.pointwise.enumeration import PRIOR_OF
 from bagjax.models.numpyro.sites import layers
 from bagjax.models.numpyro.weighting import WeightedModel
+from bagjax.models.templates import Built
 
 _WHY = "The evidence would then be off by an unknown factor."
 #: Offsets from a density's peak, from 1e-8 to 1e9, each 1% farther than the last.
@@ -39,7 +41,8 @@ def check_prior(model: WeightedModel, prior_sites: Sequence[str] | None) -> list
     for name, site in model.sites.observed.items():
         named = name == prior_sites or name in (prior_sites or ())
         held = name not in model.rows.sites and (site.is_factor or named or not site.observes)
-        if held or (site.is_factor and model.traced and not site.reads):
+        is_penalty = site.is_factor and model.traced and not site.reads
+        if held or (is_penalty and not name.startswith(PRIOR_OF)):
             raise Unsupported(
                 f"Site {name!r} is a penalty or a soft constraint, which leaves the prior "
                 f"unnormalised. {_WHY} Build it into the distribution of a latent site."
@@ -49,7 +52,7 @@ def check_prior(model: WeightedModel, prior_sites: Sequence[str] | None) -> list
     def measure(point: DeviceArrays, arrays: DeviceArrays) -> dict[tuple[str, str], ArrayLike]:
         trace = model.trace_at(point, arrays)
         found: dict[tuple[str, str], ArrayLike] = {}
-        for name, site in model.sites.observed.items():
+        for name, site in () if isinstance(model.function, Built) else model.sites.observed.items():
             distribution = trace[name]["fn"]
             if not all(map(_is_numpyros, layers(distribution))):
                 plain = not (site.is_discrete or site.is_multivariate or site.is_masked)

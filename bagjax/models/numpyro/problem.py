@@ -3,7 +3,7 @@
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 
@@ -21,12 +21,18 @@ from bagjax.inference.replicates import Replicates
 from bagjax.inference.short.trial import SCOUTED, TRIAL
 from bagjax.models.grouping import GroupingFactor
 from bagjax.models.numpyro import float32, forward, influence
-from bagjax.models.numpyro.copies import Copies, densities
+from bagjax.models.numpyro.binding import BoundModel
+from bagjax.models.numpyro.copies import densities
 from bagjax.models.numpyro.density import NumPyroDensity
 from bagjax.models.numpyro.effects import RandomEffects, own_latents
 from bagjax.models.numpyro.observed_groups import ObservedGroups
+from bagjax.models.numpyro.pointwise.terms import Merged, as_written
 from bagjax.models.numpyro.reparametrised import POSITION, NonCentred, Reparametrised
+from bagjax.models.numpyro.restaged import Restaged
+from bagjax.models.numpyro.rows import Rows
+from bagjax.models.numpyro.sites import axes_of_length
 from bagjax.models.numpyro.starts import users_starts
+from bagjax.models.numpyro.statistics import Statistics
 from bagjax.models.numpyro.weighting import Method, WeightedModel
 from bagjax.models.problem import Facts, Init, ModelProblem, schedule_in, with_schedule
 from bagjax.models.templates import Built
@@ -45,7 +51,7 @@ class NumPyroProblem(ModelProblem):
     _scores: tuple[Arrays, tuple[list[str], np.ndarray] | None] | None = None  #: With their draws.
 
     def __getstate__(self) -> dict[str, object]:
-        return vars(self) | {"_made": {}, "_forms": {}, "_groups": None, "_scores": None}
+        return {k: v for k, v in vars(self).items() if k != "_frozen"} | _nothing_made()
 
     def identity(self) -> dict[str, object]:
         # What the model computes vouches for what its fingerprint might miss, or stands in for it.
@@ -68,6 +74,7 @@ class NumPyroProblem(ModelProblem):
         if init is not None and self.dimension:
             rng = np.random.Generator(random_stream(seed, "init", 0))
             self.starts = stack(users_starts(self.model, init, rng, self.settings.num_chains))
+            self.starts_are_draws = False
 
     def prepare(self, scheme: Scheme) -> None:
         if self._samples:
@@ -155,12 +162,65 @@ class NumPyroProblem(ModelProblem):
         """The sites of single units, given some replicates' draws of the rest. `standard` has that
         posterior's unconstrained draws, along its last axis."""
         latent = {name: each for name, each in shared.items() if name in self.model.sites.latent}
-        if not (latent and self.likelihood_is_separable):
+        if not latent:
+            return None
+        frozen, given = self.with_statistics(shared, scheme, indices)
+        if frozen is not self:
+            count = next(iter(standard.values())).shape[-1]
+            at_whole = {
+                k: np.zeros((*v.shape[2:], count)) for k, v in given.items() if k not in shared
+            }
+            return frozen._effects(given, standard | at_whole, scheme, indices, progress)
+        if not self.likelihood_is_separable:
             return None
         if self._groups is None:
             names = tuple(name for name in self.kept if name not in shared)
             self._groups = ObservedGroups(self.model, self.units, self.effects, names)
         return self._groups.fit(latent, standard, scheme, indices, progress)
+
+    def with_statistics(
+        self, draws: Arrays, scheme: Scheme | None = None, indices: Sequence[int] = ()
+    ) -> tuple["NumPyroProblem", Arrays]:
+        """For a likelihood that uses statistics of the rows: the problem in which those are sites,
+        and the draws with their values, on the whole data or in these replicates."""
+        if self.likelihood_is_separable or not (draws and self._frozen):
+            return self, draws
+        statistics, problem = self._frozen
+        counts = [np.ones(self.units.count, int)]
+        if scheme and self.densities(scheme)[1].method is Method.REPEAT:
+            counts = list(map(scheme.counts, indices))
+        found = statistics.sites(self.units.row_counts(each, masked=1) for each in counts)
+        shape = next(iter(draws.values())).shape[:2]
+        return problem, draws | {
+            name: np.broadcast_to(values[:, None], shape + values.shape[1:])
+            for name, values in found.items()
+        }
+
+    def as_written(self) -> "NumPyroProblem":
+        """With any sites that were merged into factors as they were, so that they can be drawn."""
+        model = self.model
+        if not isinstance(model.function, Merged):
+            return self
+        bound = BoundModel.of(as_written(model.function), model.traced, model.constant)
+        observed, count = bound.sites.observed, model.rows.count
+        names = [
+            part for name in model.rows.sites for part in name.split(" + ") if part in observed
+        ]
+        shapes = {name: observed[name].shape for name in names}
+        axes = dict.fromkeys(names, 0) | axes_of_length(count, shapes)
+        inputs = replace(model.inputs, function=bound.function)
+        written = replace(model, **vars(bound), inputs=inputs, rows=Rows(count, axes))
+        return self._with(written, self.likelihood_is_separable)
+
+    @cached_property
+    def _frozen(self) -> tuple[Statistics, "NumPyroProblem"] | None:
+        found = Statistics.of(self.model)
+        return found and (found[0], self._with(found[1], is_separable=True))
+
+    def _with(self, model: WeightedModel, is_separable: bool) -> "NumPyroProblem":
+        other = replace(self, model=model, **_nothing_made())
+        other.likelihood_is_separable = is_separable
+        return other
 
     def fit_shared(
         self, scheme: Scheme, standard: Fits, indices: Sequence[int], progress: str | None
@@ -180,7 +240,8 @@ class NumPyroProblem(ModelProblem):
             Programs(self.settings, count, short), density, self.shared(scheme), scheme.seed
         )
         non_centred = forms[1][1] if density.may_have_funnel else None
-        seeks_modes = not self.starts  # With `init`, the user has said which mode is meant.
+        # With `init`, the user has said which mode is meant.
+        seeks_modes = not self.starts or self.starts_are_draws
         return Replicates(
             task, whole, standard, scheme.counts, self._bridge, non_centred, seeks_modes
         )
@@ -243,7 +304,11 @@ class NumPyroProblem(ModelProblem):
         built = original if isinstance(original, Built) else None
         own, parents, computed = self.own_latents, model.sites.parents, model.sites.computed
         return Facts(
-            list(model.rows.sites),
+            [
+                part
+                for name in model.rows.sites
+                for part in ([name] if built else name.split(" + "))
+            ],
             sorted(self.group_effects | self.own_latents),
             model.may_be_mixture,
             model.point,
@@ -293,7 +358,7 @@ class NumPyroProblem(ModelProblem):
         count = self.units.count
         made = (s for s in self._made if s.is_random and s.size == count and s.num_bootstraps >= 5)
         density = self.densities(next(made, Bootstrap(count, 5, count, seed=0)))[1]
-        return isinstance(density, Copies) and density.units_are_separable
+        return density.units_are_separable
 
     def notes(self, scheme: Scheme, bagged: Collection[str]) -> tuple[str, ...]:
         sites, rows = self.model.sites, self.model.rows
@@ -317,6 +382,8 @@ class NumPyroProblem(ModelProblem):
             notes.append("Statistics that the model computes are those of each bootstrap data set.")
         elif not self.model.likelihood_is_separable:
             notes.append("Statistics that the model computes keep their values on the whole data.")
+        if isinstance(self.densities(scheme)[1], Restaged):
+            notes.append("The model's code was run on each bootstrap data set, which is slower.")
         if own := [name for name in bagged if name in self.own_latents]:
             notes.append(f"Site {listing(own)} is drawn given each unit's own, original rows.")
         if apart := [name for name in self.kept if name not in bagged]:
@@ -368,6 +435,10 @@ class NumPyroProblem(ModelProblem):
     @property
     def _bridge(self) -> EvidenceEstimator | None:
         return bridge.estimate if self.settings.evidence else None
+
+
+def _nothing_made() -> dict[str, Any]:
+    return {"_made": {}, "_forms": {}, "_groups": None, "_scores": None}
 
 
 def _checksum(values: np.ndarray) -> float:

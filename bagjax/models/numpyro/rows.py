@@ -12,7 +12,7 @@ from bagjax.models.numpyro.sites import Observed, Sites
 
 _CHOOSE = (
     "Name the sites that share the rows to resample with sites=[...] or plate=..., or name "
-    "those that belong to the prior with prior_sites=[...]."
+    "those that are not to be resampled with prior_sites=[...]."
 )
 
 
@@ -42,44 +42,51 @@ class Rows:
 
 
 def find_rows(sites: Sites, choice: Choice) -> Rows:
-    candidates = _candidates(sites.observed, choice)
-    axes = {name: _row_axis(name, site, choice.plate) for name, site in candidates.items()}
-    for name, site in candidates.items():
+    chosen = candidates(sites.observed, choice)
+    axes = {name: _row_axis(name, site, choice.plate) for name, site in chosen.items()}
+    for name, site in chosen.items():
         # A lone number is a penalty or a soft constraint only if it has nothing to do with data.
-        if axes[name] is None and (choice.sites or site.reads or set(axes.values()) == {None}):
+        is_data = choice.sites or (site.reads and not site.restates)
+        if axes[name] is None and (is_data or set(axes.values()) == {None}):
             raise Unsupported(
-                f"Site {name!r} gives one log-probability for all its data, so its rows cannot be "
-                "weighted. That comes from to_event over rows, a factor that is already summed, a "
-                "multivariate distribution across rows, or a single row. Give it one for each "
-                f"row; or, if it is part of the prior, pass prior_sites=[{name!r}]."
+                f"Site {name!r} gives one log-probability for all its data, which could not be "
+                "split into a term for each row. If the rows are independent, leave out the sum "
+                "over them. If it ties them together, as a Gaussian process does, a row cannot be "
+                "copied: use a basis with far fewer functions than rows. If it is part of the "
+                f"prior, pass prior_sites=[{name!r}]."
             )
     weighted = {name: axis for name, axis in axes.items() if axis is not None}
-    if choice.sites is None and any(candidates[name].reads for name in weighted):
-        lengths = {candidates[n].shape[axis] for n, axis in weighted.items() if candidates[n].reads}
-        for name, axis in list(weighted.items()):
-            site = candidates[name]
-            if site.is_factor and not site.reads and site.shape[axis] not in lengths:
-                del weighted[name]  # A penalty on each coefficient.
-    counts = {name: candidates[name].shape[axis] for name, axis in weighted.items()}
+    counts = {name: chosen[name].shape[axis] for name, axis in weighted.items()}
+    if choice.sites is None:
+        for name in _priors_on_coefficients(chosen, counts):
+            del weighted[name], counts[name]
     if len(set(counts.values())) > 1:
         found = ", ".join(f"{name!r} has {count}" for name, count in counts.items())
-        raise Unsupported(f"The observed sites differ in their number of rows: {found}. {_CHOOSE}")
+        raise Unsupported(
+            f"The observed sites differ in their number of rows: {found}. If they are parts of one "
+            "data set, as deaths and censored times are, pass it whole with a flag for each row, "
+            f"and take the parts in the model, as in time[died]. Otherwise: {_CHOOSE}"
+        )
+    rows = Rows(next(iter(counts.values())), weighted)
     if choice.sites is None:
-        _refuse_unless_linked({name: candidates[name] for name in weighted})
-    return Rows(next(iter(counts.values())), weighted)
+        _refuse_unless_linked(sites, rows)
+    return rows
 
 
-def _candidates(observed: dict[str, Observed], choice: Choice) -> dict[str, Observed]:
+def candidates(observed: dict[str, Observed], choice: Choice) -> dict[str, Observed]:
+    """The sites that the keywords leave to be weighted."""
     if not observed:
         raise Unsupported(
             "The model has no observed site. Pass the response in data, and give it to "
             "numpyro.sample as obs=."
         )
     names = list(observed)
+    # Sites that have been merged still go by their own names.
+    known = {part: name for name in observed for part in (name, *name.split(" + "))}
     if choice.sites is not None:
-        names = list(names_among("sites", choice.sites, observed))
+        names = [known[each] for each in names_among("sites", choice.sites, known)]
     if choice.prior_sites is not None:
-        prior = names_among("prior_sites", choice.prior_sites, observed)
+        prior = [known[each] for each in names_among("prior_sites", choice.prior_sites, known)]
         names = [name for name in names if name not in prior]
     if choice.plate is not None:
         one_of("plate", choice.plate, {p: None for site in observed.values() for p in site.plates})
@@ -91,6 +98,18 @@ def _candidates(observed: dict[str, Observed], choice: Choice) -> dict[str, Obse
             f"The observed sites are {listing(observed)}."
         )
     return {name: observed[name] for name in names}
+
+
+def _priors_on_coefficients(sites: dict[str, Observed], counts: dict[str, int]) -> list[str]:
+    """Penalties that read no data, and sites that observe latents, unless as long as the rows."""
+    has_data = any(sites[name].reads for name in counts)
+    suspects = [
+        name
+        for name in counts
+        if sites[name].restates or (has_data and sites[name].is_factor and not sites[name].reads)
+    ]
+    lengths = {count for name, count in counts.items() if name not in suspects}
+    return [name for name in suspects if lengths and counts[name] not in lengths]
 
 
 def _row_axis(name: str, site: Observed, plate: str | None) -> int | None:
@@ -116,13 +135,18 @@ def _row_axis(name: str, site: Observed, plate: str | None) -> int | None:
     return long_axes[0]
 
 
-def _refuse_unless_linked(sites: dict[str, Observed]) -> None:
-    """Equal length proves nothing: sites are on the same rows if they share a plate or data."""
+def _refuse_unless_linked(sites: Sites, rows: Rows) -> None:
+    """Equal length proves nothing: sites are on the same rows if they share a plate, data, or a
+    latent of the rows."""
+    own = {name for name, shape in sites.reported.items() if rows.count in shape}
+    own = own.union(*(site.holds for site in sites.observed.values()))
     links = {
-        name: {("plate", p) for p in site.plates} | {("data", d) for d in site.reads}
-        for name, site in sites.items()
+        name: {("plate", each) for each in sites.observed[name].plates}
+        | {("data", each) for each in sites.observed[name].reads}
+        | {("site", k) for k in sites.parents[name] & own}
+        for name in rows.sites
     }
-    first, *apart = sites
+    first, *apart = rows.sites
     reached = links[first]
     while joined := [name for name in apart if links[name] & reached]:
         reached = reached.union(*(links[name] for name in joined))

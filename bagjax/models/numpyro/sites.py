@@ -4,12 +4,14 @@ Nothing here compiles or computes.
 """
 
 import math
-from collections.abc import Callable, Iterable, Iterator
+import re
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpyro
 import numpyro.distributions as dist
 from numpyro import handlers
 from numpyro.distributions import Distribution, MaskedDistribution, Unit, biject_to, constraints
@@ -39,6 +41,7 @@ class Latent:
     #: Whether its prior has a location and a scale, and the scale depends on other latent sites.
     is_centred: bool = False
     is_flat: bool = False  #: Whether its prior is improper.
+    is_discrete: bool = False  #: If so, `pointwise` sums it out before anything samples.
 
     @property
     def size(self) -> int:
@@ -60,6 +63,11 @@ class Observed:
     reads: frozenset[str] = frozenset()  #: The data entries that it depends on.
     observes: frozenset[str] = frozenset()  #: Those that its observations are made from.
     entry: str | None = None  #: The one that is its observations, unchanged.
+    #: The latent sites that it observes, with no data, as a prior that is written with `obs=` does.
+    restates: frozenset[str] = frozenset()
+    #: The latent sites that its observations are made from, as imputed ones are.
+    holds: frozenset[str] = frozenset()
+    has_to_event: bool = False
 
 
 @dataclass(frozen=True)
@@ -95,13 +103,39 @@ class Sites:
 class EditSamples(Messenger):
     """A handler that calls a function on the message of each sample site."""
 
-    def __init__(self, model: Callable, edit: Callable[[dict[str, Any]], None]) -> None:
+    def __init__(self, model: Callable | None, edit: Callable[[dict[str, Any]], None]) -> None:
         super().__init__(model)
         self.edit = edit
 
     def process_message(self, msg: dict[str, Any]) -> None:
         if msg["type"] == "sample":
             self.edit(msg)
+
+
+def emit(
+    name: str, prior: Distribution, value: Any, plates: Sequence[Any], scale: Any = None
+) -> Any:
+    """A sample site, as if within these plates and a `scale`. `value` is None for a latent one."""
+    with EditSamples(None, lambda site: site.update(cond_indep_stack=list(plates), scale=scale)):
+        return numpyro.sample(name, prior, obs=value)
+
+
+def family_of(name: str) -> str:
+    """What the names have in common that a Python loop gives to its sites."""
+    return re.sub(r"\d+(?=\D*$)", "*", name)
+
+
+def families(names: Iterable[str]) -> dict[str, list[str]]:
+    found: dict[str, list[str]] = {}
+    for name in names:
+        if (family := family_of(name)) != name:
+            found.setdefault(family, []).append(name)
+    return found
+
+
+def axes_of_length(length: int, shapes: Mapping[str, Shape], but: Collection[str] = ()) -> Axes:
+    """The first axis of this length in each shape that has one."""
+    return {k: each.index(length) for k, each in shapes.items() if length in each and k not in but}
 
 
 def find_sites(function: Callable, arrays: Arrays, constant: dict[str, object]) -> Sites:
@@ -113,6 +147,7 @@ def find_sites(function: Callable, arrays: Arrays, constant: dict[str, object]) 
     results: dict[str, int] = {}
     observations: dict[str, int] = {}
     scales: dict[str, int] = {}
+    masks: set[int] = set()
     unfitted: dict[str, list[int]] = {}  # `param` sites that no handler has given a value.
 
     def any_value(site: dict[str, Any]) -> object:
@@ -121,17 +156,19 @@ def find_sites(function: Callable, arrays: Arrays, constant: dict[str, object]) 
             return _followed(site["args"][0])
         if site["type"] != "sample" or site["is_observed"]:
             return None
-        _refuse_unless_continuous(site)
-        transform = biject_to(site["fn"].support)
         shape = site["fn"].shape(site["kwargs"].get("sample_shape") or ())
         # A scalar zero would be a literal in the jaxpr, whose uses could not be followed.
+        if site["fn"].support.is_discrete:
+            return jax.lax.optimization_barrier(jnp.zeros(shape, int))
+        transform = biject_to(site["fn"].support)
         return transform(jax.lax.optimization_barrier(jnp.zeros(transform.inverse_shape(shape))))
 
     def record(arrays: DeviceArrays) -> list[object]:
         given, outputs = constant | arrays, []
         seeded = handlers.seed(lambda: function(**given), 0)
         model = handlers.substitute(seeded, substitute_fn=any_value)
-        log_probs, trace = compute_log_probs(model, (), {}, {}, sum_log_prob=False)
+        with handlers.block():  # A rewritten model may look at its sites while it runs.
+            log_probs, trace = compute_log_probs(model, (), {}, {}, sum_log_prob=False)
 
         def output(value: object) -> int:
             outputs.append(value)
@@ -142,8 +179,12 @@ def find_sites(function: Callable, arrays: Arrays, constant: dict[str, object]) 
             if name in unfitted:
                 unfitted[name] = list(map(output, jax.tree.leaves(site["value"])))
             if site["type"] == "sample":
-                leaves = jax.tree.leaves(site["fn"])
-                inputs[name] = [output(leaf) for leaf in leaves if isinstance(leaf, jax.Array)]
+                leaves = [k for k in jax.tree.leaves(site["fn"]) if isinstance(k, jax.Array)]
+                inputs[name] = list(map(output, leaves))
+                own = [
+                    id(own_mask(k)) for k in layers(site["fn"]) if isinstance(k, MaskedDistribution)
+                ]
+                masks.update(n for n, k in zip(inputs[name], leaves, strict=True) if id(k) in own)
             if site["type"] == "sample" and site["is_observed"]:
                 entry = next((k for k, v in given.items() if v is site["value"]), None)
                 observed[name] = replace(_observed(site, jnp.shape(log_probs[name])), entry=entry)
@@ -152,8 +193,7 @@ def find_sites(function: Callable, arrays: Arrays, constant: dict[str, object]) 
                 results[name] = output(log_probs[name])
             elif site["type"] == "sample":
                 reported[name] = jnp.shape(site["value"])
-                shape = biject_to(site["fn"].support).inverse_shape(reported[name])
-                latent[name] = Latent(shape, is_flat=_is_flat(site["fn"]))
+                latent[name] = _latent(site)
                 results[name] = output(site["value"])
                 scale = None if is_in_control_flow(site) else location_scale(site["fn"])[1]
                 if is_traced(scale):
@@ -175,20 +215,28 @@ def find_sites(function: Callable, arrays: Arrays, constant: dict[str, object]) 
                 "constant, or give it a value with numpyro.handlers.substitute."
             )
     for name, site in observed.items():
-        observes = frozenset(filter(None, [site.entry]))
-        if name in observations:
-            observes |= flow.data([observations[name]])
-        observed[name] = replace(site, reads=flow.data([results[name]]), observes=observes)
-    in_likelihood = flow.sites(results[name] for name in observed)
+        site = replace(site, observes=frozenset(filter(None, [site.entry])))
+        if (place := observations.get(name)) is not None:
+            holds, observes = flow.sites([place]), site.observes | flow.data([place])
+            restates = holds if flow.is_free_of_arrays(place) else frozenset()
+            site = replace(site, observes=observes, holds=holds, restates=restates)
+        observed[name] = replace(site, reads=flow.data([results[name]]))
+    in_likelihood = flow.sites(results[k] for k, site in observed.items() if not site.restates)
     for name, each in latent.items():
-        hyperparameters = flow.sites(inputs[name]) - in_likelihood
+        priors = [name, *(k for k, site in observed.items() if site.restates == {name})]
+        hyperparameters = flow.sites(place for k in priors for place in inputs[k]) - in_likelihood
         partners = {a if b == name else b for a, b in flow.products if name in (a, b)}
         smaller = [other for other in partners & latent.keys() if latent[other].size < each.size]
         pooling = bool(hyperparameters), frozenset(smaller)
         centred = name in scales and bool(flow.sites([scales[name]]))
-        latent[name] = Latent(each.shape, flow.lookups.get(name), *pooling, centred, each.is_flat)
+        latent[name] = Latent(
+            each.shape, flow.lookups.get(name), *pooling, centred, each.is_flat, each.is_discrete
+        )
     needs = {name: flow.data(places) for name, places in inputs.items()}
+    for name, site in observed.items():  # A draw needs no mask that is made from its own gaps.
+        needs[name] -= site.observes - flow.data(set(inputs[name]) - masks)
     parents = {name: flow.sites(places) for name, places in inputs.items()}
+    parents |= {name: parents[name] | site.holds for name, site in observed.items()}
     return Sites(latent, observed, reported, needs, frozenset(flow.doubtful), parents)
 
 
@@ -221,7 +269,8 @@ def _observed(site: dict[str, Any], shape: Shape) -> Observed:
     if support.is_discrete and all(isinstance(bound, int) for bound in bounds):
         classes = range(int(bounds[0] or 0), int(bounds[1] or 0) + 1)
     facts = Unit in kinds, MaskedDistribution in kinds, mixture, bool(distribution.event_shape)
-    return Observed(shape, batch, plates, *facts, constant, bool(support.is_discrete), classes)
+    found = Observed(shape, batch, plates, *facts, constant, bool(support.is_discrete), classes)
+    return replace(found, has_to_event=isinstance(distribution, dist.Independent))
 
 
 def layers(distribution: Distribution) -> Iterator[Distribution]:
@@ -231,7 +280,7 @@ def layers(distribution: Distribution) -> Iterator[Distribution]:
         distribution = getattr(distribution, "base_dist", None)
 
 
-def _is_flat(prior: Distribution) -> bool:
+def is_flat(prior: Distribution) -> bool:
     return any(
         isinstance(layer, dist.ImproperUniform)
         or (isinstance(layer, MaskedDistribution) and own_mask(layer) is False)
@@ -254,20 +303,17 @@ def location_scale(prior: Distribution) -> tuple[Any, Any, bool]:
     return 0.0, None, False
 
 
-def _refuse_unless_continuous(site: dict[str, Any]) -> None:
-    name = site["name"]
-    if name.endswith("_unobserved"):
+def _latent(site: dict[str, Any]) -> Latent:
+    prior, shape = site["fn"], jnp.shape(site["value"])
+    if not prior.support.is_discrete:
+        return Latent(biject_to(prior.support).inverse_shape(shape), is_flat=is_flat(prior))
+    if not prior.has_enumerate_support or is_in_control_flow(site):
         raise Unsupported(
-            f"Site {name.removesuffix('_unobserved')!r} uses obs_mask, whose imputed values have "
-            "no proper posterior under NUTS. Drop the unobserved rows, or wrap the site in "
-            "numpyro.handlers.mask."
+            f"Site {site['name']!r} is discrete and not observed, and its states cannot be listed. "
+            "If it is data, pass its values as obs=. If it is latent, give it a Categorical prior "
+            "on a range of values; or, within a scan, sum it out yourself."
         )
-    if site["fn"].support.is_discrete:
-        raise Unsupported(
-            f"Site {name!r} is discrete and not observed. If it is data, pass its values as obs=. "
-            "If it is latent, enumeration would apply the counts inside the sum over its states: "
-            "sum it out yourself, for example with MixtureSameFamily."
-        )
+    return Latent(shape, is_discrete=True)
 
 
 def _refuse_subsampling(site: dict[str, Any]) -> None:

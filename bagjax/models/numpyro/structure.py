@@ -11,17 +11,20 @@ from bagjax.core.problem import Arrays
 from bagjax.core.schemes import Units
 from bagjax.inference.laplace import MOST_DIMENSIONS
 from bagjax.models.grouping import GroupingFactor
-from bagjax.models.numpyro.binding import bind, finite_points, random_points, take_rows
+from bagjax.models.numpyro.binding import BoundModel, finite_points, random_points, take_rows
 from bagjax.models.numpyro.effects import find_random_effects
 from bagjax.models.numpyro.factors import find_categories, find_factors
 from bagjax.models.numpyro.inputs import read_inputs
+from bagjax.models.numpyro.missing import blaming_gaps, refuse_unhandled_gaps
 from bagjax.models.numpyro.observations import Observations
+from bagjax.models.numpyro.pointwise import pointwise
+from bagjax.models.numpyro.pointwise.enumeration import SummedOut
 from bagjax.models.numpyro.priors import check_prior, refuse_interchangeable_components
 from bagjax.models.numpyro.problem import NumPyroProblem
 from bagjax.models.numpyro.rows import Choice, find_rows
+from bagjax.models.numpyro.sites import axes_of_length
 from bagjax.models.numpyro.weighting import (
     WeightedModel,
-    axes_of_length,
     find_weighting,
     refuse_ties,
 )
@@ -34,8 +37,10 @@ _MOST_ROW_VALUES = 1000
 
 class ModelStructure(Structure):
     def __init__(self, model: Model, data: Data, choice: Choice, labels: Collection[str] = ()):
-        self.inputs, self.choice = read_inputs(model, data, labels), choice
-        self.ways = bind(self.inputs)
+        inputs, self.choice = read_inputs(model, data, labels), choice
+        with blaming_gaps(inputs):
+            self.inputs, self.ways = pointwise(inputs, choice)
+        refuse_unhandled_gaps(self.inputs, self.ways[0])
         self.sites = self.ways[0].sites
         self.rows = find_rows(self.sites, choice)
         self.num_rows, self.source_rows = self.rows.count, self.inputs.source_rows
@@ -66,7 +71,7 @@ class ModelStructure(Structure):
             remedy = " If they are a regression's coefficients, clusters=False resamples its rows."
             # Labels with a level for each row are left to the search for effects.
             labelled = [k for k, site in model.sites.latent.items() if site.indexed_by]
-            others = axes_of_length(self.num_rows, shapes, [*labelled, *model.per_row])
+            others = axes_of_length(self.num_rows, shapes, [*labelled, *model.row_latents])
             refuse_ties(model, others, remedy)
 
     def problem(self, options: Options) -> NumPyroProblem:
@@ -89,7 +94,11 @@ class ModelStructure(Structure):
         unchecked = check_prior(problem.model, self.choice.prior_sites)
         refuse_interchangeable_components(problem.model)
         given = problem.model if patched is self else self.ways[0]
-        observations = Observations.of(problem.model, given)
+        seen = problem.model
+        if isinstance(seen.function, SummedOut):
+            seen = problem.as_written().model
+            given = BoundModel.of(seen.function, given.traced, given.constant)
+        observations = Observations.of(seen, given)
         notes = []
         if unchecked:
             notes.append(f"The density of site {listing(unchecked)} is taken to be normalised.")

@@ -7,7 +7,8 @@ each by running the model on altered rows and comparing every site with the run 
 - GATHER weights the drawn rows and skips the rest. On a few random rows alone, each must keep its
   log-likelihood, and the prior its density.
 - REPEAT runs the model on the drawn rows, repeats included. Permuting the rows, and their latents
-  with them, must only permute the pointwise log-likelihood.
+  with them, must only permute the pointwise log-likelihood. A model that needs its data's values is
+  run anew on each arrangement.
 - IN_PLACE weights all the rows, where N is built into the model or the rows are a series. Changing
   some rows must leave the others' log-likelihoods alone, unless the user chose sites or blocks.
 
@@ -16,8 +17,9 @@ between rows that shows only at others.
 """
 
 import enum
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -27,11 +29,12 @@ from numpyro import validation_enabled
 from bagjax._compat import runtime
 from bagjax.common.checks import Unsupported, listing
 from bagjax.core.problem import Arrays
+from bagjax.models.numpyro.attribution import Share, Shares
 from bagjax.models.numpyro.binding import BoundModel, Evaluation, close, finite_points, take_rows
 from bagjax.models.numpyro.inputs import Inputs
 from bagjax.models.numpyro.probes import Probe
 from bagjax.models.numpyro.rows import Choice, Rows, find_rows
-from bagjax.models.numpyro.sites import Axes, Shape
+from bagjax.models.numpyro.sites import Axes, axes_of_length
 
 #: The model on some rows, as a function of a point; None if its latents change shape there.
 _OnRows = Callable[[Arrays], Evaluation | None]
@@ -46,6 +49,7 @@ class Method(enum.Enum):
 @dataclass(frozen=True, eq=False)
 class WeightedModel(BoundModel):
     inputs: Inputs
+    choice: Choice
     rows: Rows
     unmasked: np.ndarray  #: For each row, whether it counts.
     point: Arrays  #: Unconstrained values at which the density is finite.
@@ -53,11 +57,18 @@ class WeightedModel(BoundModel):
     method: Method = Method.IN_PLACE
     sizes: tuple[str, ...] | None = None  #: Arguments that hold N; None if N cannot change.
     per_row: Axes = field(default_factory=dict)  #: Latent sites with an entry for each row.
+    #: Latent sites with entries for some rows only, as imputed values are.
+    on_some_rows: dict[str, Share] = field(default_factory=dict)
     #: Sites whose entries belong to a replicate's own rows, and so cannot be compared across them.
     unit_specific: frozenset[str] = frozenset()
     #: Whether a row's log-likelihood is free of the other rows' data, and whether the prior is too.
     likelihood_is_separable: bool = True
     prior_is_separable: bool = True
+
+    @property
+    def row_latents(self) -> frozenset[str]:
+        """The latent sites whose entries belong to single rows."""
+        return frozenset([*self.per_row, *self.on_some_rows])
 
     @property
     def is_separable(self) -> bool:
@@ -78,7 +89,9 @@ def find_weighting(
     if len(ways) > 1 and not trial.means_the_same_as(meant):
         trial = _Trial(meant, choice, inputs)
     user_chose = ordered or choice.sites is not None or choice.prior_sites is not None
-    return trial.gather() or trial.repeat() or trial.in_place(user_chose)
+    return (
+        trial.gather() or trial.repeat() or trial.restage(user_chose) or trial.in_place(user_chose)
+    )
 
 
 def refuse_ties(model: WeightedModel, latents: Axes, remedy: str = "") -> None:
@@ -126,6 +139,7 @@ class _Trial:
         self.model = WeightedModel(
             **vars(model),
             inputs=inputs,
+            choice=choice,
             rows=rows,
             unmasked=unmasked,
             point=self.points[1],
@@ -181,9 +195,61 @@ class _Trial:
             )
         return None
 
+    def restage(self, user_chose: bool) -> WeightedModel | None:
+        """For a model that needs its data's values, and runs on any number of rows."""
+        model, count = self.model, self.rows.count
+        if model.traced or not self.axes or not (shares := Shares.of(model, self.axes)):
+            return None
+        own = {name: each for name, each in shares.sites.items() if name in model.sites.latent}
+        if (user_chose and not own) or not shares.sites.keys() >= self.rows.sites.keys():
+            return None
+
+        def moved(arrays: Arrays, rows: np.ndarray) -> Arrays:
+            return arrays | {k: arrays[k].take(v.entries_of(rows), v.axis) for k, v in own.items()}
+
+        def on(rows: np.ndarray) -> _OnRows:
+            selected = model.select(self.axes, rows, shares.sizes)
+            return lambda point: selected.evaluate(moved(point, rows))
+
+        # All the rows and some more, so that none of its levels or kinds of row is lacking.
+        rows = self.rng.permutation(
+            np.append(np.arange(count), self.rng.choice(self.units, count // 2))
+        )
+        longer, sites = on(rows), self.whole[0].log_probs.keys()
+        apart = (
+            self._agrees(longer, rows, sites=self.rows.sites) and self._early_rows_ignore_late_ones
+        )
+        others = sites - own.keys() - self.rows.sites.keys()
+        free = self._agrees(longer, rows, sites=others)
+        model = replace(
+            model, sizes=shares.sizes, likelihood_is_separable=apart, prior_is_separable=free
+        )
+        if apart and free and not own:
+            return model
+        per_row = {name: each.axis for name, each in own.items() if (each.amounts == 1).all()}
+        refuse_ties(model, per_row)
+        if not self._agrees(on(order := self.rng.permutation(count)), order, sites=sites):
+            if not own:
+                return None
+            raise Unsupported(
+                f"Latent site {listing(own)} has entries that belong to single rows, so each copy "
+                "of a row needs its own, but the order of the rows matters to the model. In a "
+                "series, integrate them out. Otherwise pass every array with rows in data."
+            )
+        if own and apart and (found := longer(self.points[1])):
+            expected = moved(self.whole[1].entry_log_probs, rows)
+            apart = all(close(expected[name], found.entry_log_probs[name]) for name in own)
+        return replace(
+            model,
+            method=Method.REPEAT,
+            per_row=per_row,
+            on_some_rows={name: each for name, each in own.items() if name not in per_row},
+            likelihood_is_separable=apart,
+        )
+
     def in_place(self, user_chose: bool) -> WeightedModel:
         """For rows that cannot be moved."""
-        alone = self._early_rows_ignore_late_ones()
+        alone = self._early_rows_ignore_late_ones
         model = replace(self.model, likelihood_is_separable=alone)
         suspects = self._latents_as_long_as_rows()
         if alone and self.axes and self._rows_swap_freely():
@@ -201,8 +267,8 @@ class _Trial:
         raise Unsupported(
             f"The log-probabilities of site {self.failed_site!r} cannot be matched one to one with "
             f"rows of the data ({self.model.inputs.describe()}), so counts would not give the "
-            "resampled data's posterior. For a time series, pass block_length=. Otherwise compute "
-            "subsets, statistics and numbers of groups before the model, and pass them in data. To "
+            "resampled data's posterior. For a time series, pass block_length=. Otherwise pass "
+            "every array with rows in data, and take the sizes of plates from their shapes. To "
             "multiply each log-probability by a count anyway, with all else computed from the "
             f"original data, pass sites={list(self.rows.sites)}."
         )
@@ -217,6 +283,7 @@ class _Trial:
                 return True
         return False
 
+    @cached_property
     def _early_rows_ignore_late_ones(self) -> bool:
         """True of independent rows and of a series, but not of a mean or a largest value."""
 
@@ -227,7 +294,7 @@ class _Trial:
                 return value
             array = np.array(value)
             if array.dtype.kind == "f":
-                array[-1] = 3 * np.abs(array).max() + 1
+                array[-1] = 0 * array[-1] + 3 * np.abs(np.nan_to_num(array)).max() + 1
             elif array.dtype.kind in "iub" and (array[:-1] == array[-1]).any():
                 array[-1] = array.max() if (array[-1] < array.max()).any() else array.min()
             return pd.Series(array, value.index) if isinstance(value, pd.Series) else array
@@ -239,7 +306,10 @@ class _Trial:
             constant = {name: altered(value) for name, value in model.constant.items()}
             # The altered row may lie outside the model's support, which is no matter here.
             with runtime.TRACING, validation_enabled(False), np.errstate(all="ignore"):
-                found = BoundModel.of(model.function, {}, constant).evaluate(point)
+                other = BoundModel.of(model.function, {}, constant)
+                if self._resized_latents(other):  # It has gained or lost a level, or a gap.
+                    return True
+                found = other.evaluate(point)
         early = np.arange(self.rows.count // 2)
         return all(
             close(whole.log_probs[name].take(early, axis), found.log_probs[name].take(early, axis))
@@ -344,8 +414,3 @@ class _Trial:
         """Whether a site's value is unchanged, or has an entry for each row that moves with it."""
         axes = [axis for axis, length in enumerate(whole.shape) if length == self.rows.count]
         return close(whole, part) or any(close(whole.take(rows, a), part) for a in axes)
-
-
-def axes_of_length(length: int, shapes: Mapping[str, Shape], but: Collection[str] = ()) -> Axes:
-    """The first axis of this length in each shape that has one."""
-    return {k: each.index(length) for k, each in shapes.items() if length in each and k not in but}

@@ -13,6 +13,7 @@ from bagjax.models.numpyro import predictive
 from bagjax.models.numpyro.new_data import NewData
 from bagjax.models.numpyro.predictive import Predictor
 from bagjax.models.numpyro.problem import NumPyroProblem
+from bagjax.models.templates import Built
 from bagjax.results import health
 from bagjax.results.prediction.ensemble import Ensemble, pick
 from bagjax.results.prediction.values import Classification, Prediction
@@ -102,9 +103,11 @@ class Predicting:
             exact = np.einsum("rcn,rcnk->nk", weights, values) / len(weights)
             parts.append(table.assign(mean=exact.ravel()))
         whole, index = pd.concat(parts), _index(data, new[0].num_rows)
+        built = new[0].model.inputs.original
+        labels = (built.class_labels if isinstance(built, Built) else None) or classes
         return Classification(
             *(
-                pd.DataFrame(whole[column].to_numpy().reshape(-1, len(classes)), index, classes)
+                pd.DataFrame(whole[column].to_numpy().reshape(-1, len(classes)), index, labels)
                 for column in ("mean", "mcse_mean", "lower", "upper")
             )
         )
@@ -148,6 +151,8 @@ class Predicting:
         ensemble = Ensemble.of(draws, log_weights, num_draws, seed, parameters)
         if groups is not None and one_of("groups", groups, ["known", "new", "none"]) != "known":
             _refuse_without_effects(problems, groups)
+        if purpose == "predict":
+            problems = [each.as_written() for each in problems]
         new = self._new_data(problems, data, groups)
         return ensemble.of_latents([each.fitted_latents for each in new]), new
 

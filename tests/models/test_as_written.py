@@ -1,0 +1,416 @@
+"""Models as their authors write them, against NumPyro's density on physically resampled rows.
+
+Where NumPyro cannot run a model under NUTS by itself, a twin that is written out by hand stands in.
+"""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import numpyro.distributions as dist
+import pandas as pd
+import pytest
+from jax.nn import logsumexp
+from numpyro import deterministic, factor, handlers, plate, sample
+from numpyro.infer.util import potential_energy
+
+from bagjax.core.resampling import Resampling
+from bagjax.inference.settings import Settings
+from bagjax.models.numpyro.restaged import Restaged
+from bagjax.models.numpyro.rows import Choice
+from bagjax.models.numpyro.structure import ModelStructure
+from bagjax.models.problem import Options
+
+N = 24
+RNG = np.random.default_rng(0)
+X, Y, W = RNG.normal(size=(3, N))
+GROUP = RNG.permutation(np.repeat(np.arange(7), [1, 2, 2, 3, 4, 5, 7]))
+SEEN, DIED, TIME = np.arange(N) % 5 > 0, RNG.random(N) < 0.6, np.exp(Y)
+GAPS_X, GAPS_Y = (np.where(SEEN, each, np.nan) for each in (X, Y))
+VISITS = RNG.integers(2, size=(N, 3)) * (X > -0.5)[:, None]
+LINE, GROUPED = {"x": X, "y": Y}, {"x": X, "y": Y, "group": GROUP}
+SURVIVAL = {"x": X, "time": TIME, "died": DIED}
+
+
+class Case(NamedTuple):
+    model: Callable
+    data: dict
+    twin: Callable
+    is_slow: bool  #: Whether its code must be run for each replicate.
+    units: np.ndarray  #: The rows that are resampled.
+    clusters: str | None
+    plate: str | None
+
+
+CASES = {}
+
+
+def case(data=LINE, twin=None, slow=False, units=True, clusters=None, plate=None):
+    def register(model):
+        facts = slow, np.broadcast_to(units, N), clusters, plate
+        name = model.__name__ + " by clusters" * bool(clusters)
+        CASES[name] = Case(model, data, twin or model, *facts)
+        return model
+
+    return register
+
+
+def line(x):
+    return sample("a", dist.Normal()) + sample("b", dist.Normal()) * x
+
+
+def plain(x, y, **_):
+    sample("y", dist.Normal(line(x)), obs=y)
+
+
+# Missing values
+
+
+@case({"x": X, "y": GAPS_Y}, units=SEEN)
+def masks_its_gaps(x, y):
+    mean = line(x)
+    with plate("rows", len(y)), handlers.mask(mask=~jnp.isnan(y)):
+        sample("y", dist.Normal(mean), obs=y)
+
+
+@case({"x": X, "y": GAPS_Y}, units=SEEN)
+def masks_with_numpy(x, y):
+    sample("y", dist.Normal(line(x)).mask(~np.isnan(y)), obs=y)
+
+
+@case({"x": GAPS_X, "y": Y}, units=SEEN)
+def takes_complete_cases(x, y):
+    keep = ~np.isnan(x)
+    sample("y", dist.Normal(line(x[keep])), obs=y[keep])
+
+
+@case({"x": X, "y": GAPS_Y}, plain, units=SEEN)
+def observes_with_a_mask(x, y):
+    mean = line(x)
+    with plate("rows", len(y)):
+        sample("y", dist.Normal(mean), obs=y, obs_mask=~jnp.isnan(y))
+
+
+def with_a_copy_of_each_covariate(x, y):
+    copy = sample("x_unobserved", dist.Normal(mean := sample("m", dist.Normal())).expand([len(x)]))
+    sample("x", dist.Normal(mean).mask(~np.isnan(x)), obs=x)
+    plain(jnp.where(np.isnan(x), copy, x), y)
+
+
+@case({"x": GAPS_X, "y": Y}, with_a_copy_of_each_covariate)
+def imputes_by_obs_mask(x, y):
+    mean = sample("m", dist.Normal())
+    with plate("rows", len(y)):
+        x = sample("x", dist.Normal(mean), obs=x, obs_mask=~jnp.isnan(x))
+    plain(x, y)
+
+
+@case({"x": GAPS_X, "y": Y}, slow=True)
+def imputes_at_flags(x, y):
+    missing = np.isnan(x)
+    guess = sample("guess", dist.Normal().expand([missing.sum()]))
+    plain(jnp.asarray(x).at[missing].set(guess), y)
+
+
+@case({"x": GAPS_X, "y": Y}, slow=True)
+def imputes_as_numpyros_tutorial(x, y):
+    missing, mean = np.nonzero(np.isnan(x))[0], sample("m", dist.Normal())
+    guess = sample("guess", dist.Normal(mean).expand([len(missing)]).mask(False))
+    x = sample("x", dist.Normal(mean), obs=jnp.asarray(x).at[missing].set(guess))
+    plain(x, y)
+
+
+@case(
+    {"x": GAPS_X, "y": Y, "missing": np.flatnonzero(~SEEN), "count": int((~SEEN).sum())},
+    lambda x, y, **_: imputes_at_flags(x, y),
+    slow=True,
+)
+def is_given_the_gaps(x, y, missing, count):
+    plain(jnp.asarray(x).at[missing].set(sample("guess", dist.Normal().expand([count]))), y)
+
+
+# Discrete latents
+
+
+def two_means():
+    return sample("mu", dist.Normal(jnp.array([-1.0, 1]))), sample("p", dist.Beta(2, 2))
+
+
+def mixture_by_hand(y, **_):
+    mu, p = two_means()
+    parts = dist.Normal(mu).log_prob(y[:, None]) + jnp.log(jnp.stack([1 - p, p]))
+    factor("y", logsumexp(parts, axis=1))
+
+
+@case({"y": Y}, mixture_by_hand)
+def assigns_each_row(y):
+    mu, p = two_means()
+    with plate("rows", len(y)):
+        which = sample("which", dist.Bernoulli(p), infer={"enumerate": "parallel"})
+        sample("y", dist.Normal(deterministic("mean", mu[which])), obs=y)
+
+
+def occupancy_by_hand(x, y):
+    logit, p = line(x), sample("p", dist.Beta(2, 2))
+    present = jax.nn.log_sigmoid(logit) + dist.Bernoulli(p).log_prob(y).sum(1)
+    factor("y", jnp.logaddexp(present, jnp.where(y.any(1), -jnp.inf, jax.nn.log_sigmoid(-logit))))
+
+
+@case({"x": X, "y": VISITS}, occupancy_by_hand)
+def occupancy(x, y):
+    logit, p = line(x[:, None]), sample("p", dist.Beta(2, 2))
+    with plate("sites", len(y), dim=-2):
+        present = sample("present", dist.Bernoulli(logits=logit))
+        with plate("visits", y.shape[1], dim=-1):
+            sample("y", dist.Bernoulli(present * p), obs=y)
+
+
+def annotators(y):
+    classes = int(np.max(y)) + 1
+    with plate("annotators", y.shape[1]):
+        knows = sample("knows", dist.Beta(2, 2))
+        guesses = sample("guesses", dist.Dirichlet(jnp.ones(classes)))
+    return classes, knows, guesses
+
+
+def competence_by_hand(y):
+    classes, knows, guesses = annotators(y)
+    truths = jnp.arange(classes)[:, None, None]
+    chances = knows * (y == truths) + (1 - knows) * guesses[np.arange(y.shape[1]), y]
+    factor("y", logsumexp(jnp.log(chances).sum(2), axis=0) - np.log(classes))
+
+
+@case({"y": VISITS}, competence_by_hand)
+def competence(y):
+    classes, knows, guesses = annotators(y)
+    with plate("items", len(y), dim=-2):
+        truth = sample("truth", dist.Categorical(logits=jnp.zeros(classes)))
+        with plate("positions", y.shape[1]):
+            is_sure = sample("is_sure", dist.Bernoulli(knows))
+            chances = jnp.where(is_sure[..., None], jax.nn.one_hot(truth, classes), guesses)
+            sample("y", dist.Categorical(chances), obs=y)
+
+
+def latent_classes_by_hand(y):
+    level = sample("level", dist.ImproperUniform(dist.constraints.real, (len(y),), ()))
+    mixture_by_hand(level)
+    sample("seen", dist.Normal(level), obs=y)
+
+
+@case({"y": Y}, latent_classes_by_hand)
+def mixes_its_random_effects(y):
+    mu, p = two_means()
+    with plate("rows", len(y)):
+        level = sample("level", dist.Normal(mu[sample("which", dist.Bernoulli(p))]))
+        sample("y", dist.Normal(level), obs=y)
+
+
+# Subsets
+
+
+def hazards(rate, time, died):
+    sample("deaths", dist.Exponential(rate[died]), obs=time[died])
+    factor("censored", -rate[~died] * time[~died])
+
+
+@case(SURVIVAL)
+def survival(x, time, died):
+    hazards(jnp.exp(line(x)), time, died)
+
+
+@case({"x": X, "time": TIME, "limit": np.exp(W)})
+def censors_at_each_rows_limit(x, time, limit):
+    hazards(jnp.exp(line(x)), np.minimum(time, limit), time < limit)
+
+
+@case({"x": X, "time": TIME})
+def has_a_rule_of_its_own(x, time):
+    hazards(jnp.exp(line(x)), time, np.sin(9 * x * time) > 0)
+
+
+@case({"table": pd.DataFrame({"x": X, "t": TIME, "status": np.where(DIED, "dead", "alive")})})
+def splits_a_data_frame(table):
+    rate, dead = jnp.exp(line(table.x.values)), (table.status == "dead").values
+    sample("deaths", dist.Exponential(rate[dead]), obs=table[dead].t.values)
+    factor("censored", -rate[~dead] * table[~dead].t.values)
+
+
+@case({"y": np.where(RNG.random((N, 3)) < [0, 0.3, 0.5], np.nan, RNG.normal(size=(N, 3)))})
+def takes_the_cells_of_a_table(y):
+    mean, seen = sample("mean", dist.Normal().expand([3])), ~np.isnan(y)
+    sample("y", dist.Normal(mean[np.nonzero(seen)[1]]), obs=y[seen])
+
+
+@case(SURVIVAL | {"group": GROUP}, slow=True, clusters="group")
+def frailty(x, time, died, group):
+    z = sample("z", dist.Normal().expand([group.max() + 1]))
+    hazards(jnp.exp(line(x) + sample("sd", dist.HalfNormal()) * z[group]), time, died)
+
+
+# Totals
+
+
+@case()
+def adds_a_penalty_to_its_sum(x, y):
+    residuals, sd = y - line(x), sample("sd", dist.HalfNormal())
+    factor("total", -residuals @ residuals / sd**2 / 2 - len(y) * jnp.log(sd) - sd**3)
+
+
+@case(GROUPED | {"groups": 7}, clusters="group")
+def sums_over_groups(x, y, group, groups):
+    z = sample("z", dist.Normal().expand([groups]))
+    factor("total", dist.Laplace(line(x) + z[group]).log_prob(y).sum())
+
+
+@case()
+def has_a_diagonal_covariance(x, y):
+    sample("y", dist.MultivariateNormal(line(x), jnp.eye(len(y))), obs=y)
+
+
+# The data's values
+
+
+@case(GROUPED, slow=True, clusters="group")
+def correlates_counted_groups(x, y, group):
+    z = sample("z", dist.Normal().expand([len(np.unique(group)), 2]).to_event(1))
+    effects = (z @ sample("root", dist.LKJCholesky(2)).T)[group]
+    sample("y", dist.Normal(line(x) + effects[:, 0] + effects[:, 1] * x), obs=y)
+
+
+@case(GROUPED | {"group": np.array(list("abcdefg"))[GROUP]}, slow=True, clusters="group")
+def numbers_its_groups(x, y, group):
+    names, group = np.unique(group, return_inverse=True)
+    plain(x + sample("z", dist.Normal().expand([len(names)]))[group], y)
+
+
+@case(GROUPED | {"kind": 1 * (np.arange(N) == 3) + (np.arange(N) > 2)}, slow=True, clusters="group")
+def counts_a_rare_kind(x, y, group, kind):
+    z = sample("z", dist.Normal().expand([len(np.unique(group))]))
+    plain(x + z[group] + sample("shift", dist.Normal().expand([3]))[kind], y)
+
+
+@case(GROUPED, slow=True, clusters="group")
+def standardises(x, y, **_):
+    plain((x - jnp.mean(x)) / jnp.std(x), y)
+
+
+@case(GROUPED, slow=True, clusters="group")
+def takes_a_median_and_a_range(x, y, **_):
+    plain((x - jnp.median(x)) / (jnp.max(x) - jnp.min(x)), y)
+
+
+@case({"x": TIME, "y": Y}, slow=True)
+def centres_a_logarithm(x, y):
+    plain(np.log(x) - np.log(x).mean(), y)
+
+
+# Other ways to write it
+
+
+@case(LINE | {"scales": np.array([1.0, 2])})
+def observes_its_prior(x, y, scales):
+    beta = sample("beta", dist.ImproperUniform(dist.constraints.real, (2,), ()))
+    sample("prior", dist.Laplace(0, scales), obs=beta)
+    sample("y", dist.Normal(beta[0] + beta[1] * x), obs=y)
+
+
+@case(GROUPED | {"groups": 7}, clusters="group")
+def observes_its_groups_prior(x, y, group, groups):
+    z = sample("z", dist.ImproperUniform(dist.constraints.real, (groups,), ()))
+    sample("prior", dist.Normal(0, sample("sd", dist.HalfNormal())), obs=z)
+    plain(x + z[group], y)
+
+
+@case()
+def measures_with_error(x, y):
+    true = sample("true", dist.Normal().expand([len(x)]))
+    sample("x", dist.Normal(true, 0.5), obs=x)
+    plain(true, y)
+
+
+@case()
+def loops_over_rows(x, y):
+    mean = line(x)
+    for i in range(len(y)):
+        sample(f"y_{i}", dist.Normal(mean[i]), obs=y[i])
+
+
+@case({"x": X, "y": GAPS_Y}, units=SEEN)
+def loops_past_its_gaps(x, y):
+    mean = line(x)
+    for i in np.flatnonzero(~np.isnan(y)):
+        sample(f"y_{i}", dist.Normal(mean[i]), obs=y[i])
+
+
+def latents_in_a_plate(x, y):
+    sample("y", dist.Normal(sample("z_*", dist.Normal(line(x), 2))), obs=y)
+
+
+@case(LINE, latents_in_a_plate)
+def loops_over_latents(x, y):
+    mean = line(x)
+    for i in range(len(y)):
+        sample(f"y_{i}", dist.Normal(sample(f"z_{i}", dist.Normal(mean[i], 2))), obs=y[i])
+
+
+def resampled(data, units, clusters, counts):
+    by_row = counts[GROUP] if clusters else np.bincount(np.flatnonzero(units), counts, N)
+    rows = np.repeat(np.arange(N), by_row.astype(int))
+    found = {
+        name: value.take(rows, axis=0) if np.shape(value)[:1] == (N,) else value
+        for name, value in data.items()
+    }
+    if clusters:
+        copy = pd.Series(rows).groupby(rows).cumcount().to_numpy()
+        found["group"] = np.unique(GROUP[rows] * N + copy, return_inverse=True)[1]
+    return found
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_a_replicate_is_the_model_on_resampled_rows(name):
+    model, data, twin, is_slow, units, clusters, plate = CASES[name]
+    resampling = Resampling(40, clusters=clusters and GROUP)
+    options = Options(resampling.units, Settings(), False, ())
+    problem = ModelStructure(model, data, Choice(plate)).problem(options)
+    scheme = resampling.over(problem.units)
+    density = problem.densities(scheme)[1]
+    assert isinstance(density, Restaged) == is_slow
+
+    # The most unusual replicates: with the fewest gaps, and without the rarest level.
+    table = np.array([scheme.counts(index) for index in range(40)])
+    rare = np.bincount(GROUP, np.arange(N) == 3) if clusters else ~SEEN[units]
+    for counts in table[[0, np.argmin(table @ rare)]]:
+        physical = resampled(data, units, clusters, counts)
+        rng = np.random.default_rng(1)
+        with jax.enable_x64():
+            arguments = jax.device_put((density.data("float64"), density.weights(counts)))
+            found = jax.jit(lambda at, given=arguments: density.potential(*given)(at))
+            shapes = latent_shapes(twin, physical)
+            assert shapes.keys() == density.shapes.keys()
+            expected = jax.jit(lambda at, data=physical: potential_energy(twin, (), data, at))
+            gaps = []
+            for _ in range(3):
+                point = {k: rng.normal(size=shape) for k, shape in shapes.items()}
+                padded = {
+                    k: np.pad(v, [(0, n) for n in np.subtract(density.shapes[k], v.shape)] or 0)
+                    for k, v in point.items()
+                }
+                gaps.append(float(found(density.flatten(padded)) - expected(point)))
+        # All that may differ is a standard normal's constant for each coordinate of padding.
+        spare = density.dimension - sum(each.size for each in point.values())
+        np.testing.assert_allclose(gaps, spare * np.log(2 * np.pi) / 2, atol=1e-8)
+
+
+def latent_shapes(model, data):
+    def zeros(site):
+        if site["type"] == "sample" and not site["is_observed"]:
+            transform = dist.biject_to(site["fn"].support)
+            shapes[site["name"]] = transform.inverse_shape(site["fn"].shape())
+            return transform(jnp.zeros(shapes[site["name"]]))
+        return None
+
+    shapes = {}
+    jax.eval_shape(lambda: handlers.substitute(model, substitute_fn=zeros)(**data))
+    return shapes
