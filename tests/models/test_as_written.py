@@ -114,6 +114,13 @@ def imputes_at_flags(x, y):
     plain(jnp.asarray(x).at[missing].set(guess), y)
 
 
+@case({"x": np.where(np.arange(N) == 7, np.nan, X), "y": GAPS_Y}, slow=True, units=SEEN)
+def imputes_one_value_beside_a_mask(x, y):
+    missing = np.isnan(x)
+    guess = sample("guess", dist.Normal().expand([missing.sum()]))
+    masks_with_numpy(jnp.asarray(x).at[missing].set(guess), y)
+
+
 @case({"x": GAPS_X, "y": Y}, slow=True)
 def imputes_as_numpyros_tutorial(x, y):
     missing, mean = np.nonzero(np.isnan(x))[0], sample("m", dist.Normal())
@@ -380,7 +387,11 @@ def test_a_replicate_is_the_model_on_resampled_rows(name):
 
     # The most unusual replicates: with the fewest gaps, and without the rarest level.
     table = np.array([scheme.counts(index) for index in range(40)])
-    rare = np.bincount(GROUP, np.arange(N) == 3) if clusters else ~SEEN[units]
+    rare = (
+        np.bincount(GROUP, np.arange(N) == 3)
+        if clusters
+        else (np.arange(N) == 7)[units] | ~SEEN[units]
+    )
     for counts in table[[0, np.argmin(table @ rare)]]:
         physical = resampled(data, units, clusters, counts)
         rng = np.random.default_rng(1)

@@ -1,7 +1,7 @@
 """The distributions of a formula's response, each with its link and its default priors."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 import jax
@@ -43,6 +43,15 @@ def family_named(name: str, link: str | None = None) -> Family:
     if link not in (None, usual.link):
         raise ValueError(f"The {name} family has the {usual.link} link only. Leave link out.")
     return usual
+
+
+def as_before_0_7(family: Family) -> Family:
+    """NumPyro's negative binomial rounds otherwise, which a saved result's signature would show."""
+    if family is not FAMILIES["negative-binomial"]:
+        return family
+    return replace(
+        family, distribution=lambda eta, shape: dist.NegativeBinomial2(jnp.exp(eta), shape)
+    )
 
 
 def _logistic(predictor: jax.Array) -> jax.Array:
@@ -130,7 +139,7 @@ FAMILIES = {
         lambda eta: dist.Poisson(jnp.exp(eta)), _exp, {}, "count", scores.poisson, "log"
     ),
     "negative-binomial": Family(
-        lambda eta, shape: dist.NegativeBinomial2(jnp.exp(eta), shape),
+        lambda eta, shape: NegativeBinomial(jnp.exp(eta), shape),
         _exp,
         {"shape": _dispersion},
         "count",

@@ -17,7 +17,7 @@ from bagjax.models.formula.absorbed import Absorbed
 from bagjax.models.formula.coordinates import Coordinates
 from bagjax.models.formula.design import INTERCEPT, Design
 from bagjax.models.formula.evaluation import Evaluator, Learnt, refuse_unless_among
-from bagjax.models.formula.families import PROBABILITIES, family_named
+from bagjax.models.formula.families import PROBABILITIES, as_before_0_7, family_named
 from bagjax.models.formula.functions import FITTED
 from bagjax.models.formula.groups import Grouping
 from bagjax.models.formula.model import FormulaModel
@@ -74,6 +74,7 @@ class Formula(Template):
     #: The sites of a result that was saved before 0.4, if this is to be that result's model.
     saved_sites: Collection[str] | None = None
     absorbs: bool = True  #: Whether a factor of many levels may be `Absorbed`.
+    is_before_0_7: bool = False
 
     def build(self, data: object) -> tuple[FormulaModel, dict[str, Any]]:
         """An ordinary NumPyro model, and the arguments to call it with."""
@@ -97,7 +98,7 @@ class Formula(Template):
         """Before 0.4, default priors were independent on standardised columns and centred logits
         at 0, `bs` and `scale` were formulae's, and labels were respaced. Before 0.6, every factor
         was made into columns, which gives the same prior in other coordinates."""
-        old = replace(self, absorbs=version >= (0, 6))
+        old = replace(self, absorbs=version >= (0, 6), is_before_0_7=version < (0, 7))
         return replace(old, saved_sites=sites) if version < (0, 4) else old
 
     def _learnt(self) -> Learnt:
@@ -113,6 +114,7 @@ class Formula(Template):
         response = Response.of(specification.response, self.family, rows)
         groupings = [Grouping.of(bar, rows, spelt, is_current) for bar in specification.bars]
         family = family_named(self.family, self.link)
+        family = as_before_0_7(family) if self.is_before_0_7 else family
         smooths = list(Smooth.all_of(specification, rows))
         if family.support == "ordered" and (
             INTERCEPT in self.priors or INTERCEPT not in fixed.terms

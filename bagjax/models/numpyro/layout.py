@@ -12,7 +12,7 @@ from bagjax.models.numpyro.sites import Axes, axes_of_length
 from bagjax.models.numpyro.weighting import WeightedModel
 from bagjax.models.templates import Built
 
-#: An order for some slots, given which of them hold the last copy of something.
+#: An order for some slots, given which of them hold the last copy of a unit or a level.
 Order = Callable[[np.ndarray], np.ndarray]
 
 
@@ -40,7 +40,8 @@ def lay_out(
     by_level = {each: np.pad(counts, (0, 1))[each.unit_of_level] for each in effects}
     wanted = [units.row_counts(counts, masked=1), *by_level.values()]
     room = capacities or [int(each.sum()) for each in wanted]
-    rows, *levels = (_copies(*pair, order) for pair in zip(wanted, room, strict=True))
+    rows = _copies(wanted[0], room[0], order, is_unit=units.of_row >= 0)
+    levels = (_copies(*pair, order) for pair in zip(wanted[1:], room[1:], strict=True))
     copies = dict(zip(effects, levels, strict=True))
     labels: dict[str, np.ndarray] = {}
     level_labels: dict[str, np.ndarray] = {}
@@ -74,13 +75,15 @@ def level_axes(model: WeightedModel, effect: RandomEffects) -> Axes:
     return axes_of_length(effect.num_levels, shapes, model.axes)
 
 
-def _copies(counts: np.ndarray, room: int, order: Order) -> tuple[np.ndarray, ...]:
+def _copies(
+    counts: np.ndarray, room: int, order: Order, is_unit: np.ndarray | bool = True
+) -> tuple[np.ndarray, ...]:
     """For each slot: what it copies, which copy it is, and whether it is real and not padding.
 
     The last array gives the slot of each copy, in the order of what they copy.
     """
     source = np.repeat(np.arange(len(counts)), counts)
     copy = np.arange(len(source)) - np.repeat(np.cumsum(counts) - counts, counts)
-    slots = order(padded(copy == counts[source] - 1, room, 0))
+    slots = order(padded(copy == np.where(is_unit, counts - 1, -1)[source], room, 0))
     columns = padded(source, room), padded(copy, room), padded(copy >= 0, room, 0)
     return *(column[slots] for column in columns), np.argsort(slots)
