@@ -200,6 +200,15 @@ def competence(y):
             sample("y", dist.Categorical(chances), obs=y)
 
 
+@case({"y": Y}, mixture_by_hand)
+def adds_a_masked_prior_back(y):
+    mu, p = two_means()
+    with plate("rows", len(y)):
+        which = sample("which", dist.Bernoulli(p).mask(False))
+        factor("prior", dist.Bernoulli(p).log_prob(which))
+        sample("y", dist.Normal(mu[which]), obs=y)
+
+
 def latent_classes_by_hand(y):
     level = sample("level", dist.ImproperUniform(dist.constraints.real, (len(y),), ()))
     mixture_by_hand(level)
@@ -225,6 +234,13 @@ def hazards(rate, time, died):
 @case(SURVIVAL)
 def survival(x, time, died):
     hazards(jnp.exp(line(x)), time, died)
+
+
+@case(SURVIVAL)
+def sums_its_censored_times(x, time, died):
+    rate = jnp.exp(line(x))
+    sample("deaths", dist.Exponential(rate[died]), obs=time[died])
+    factor("censored", 1 - 0.5 * (rate[~died] * time[~died]).sum() - rate[~died] @ time[~died] / 2)
 
 
 @case({"x": X, "time": TIME, "limit": np.exp(W)})
@@ -311,6 +327,16 @@ def takes_a_median_and_a_range(x, y, **_):
 @case({"x": TIME, "y": Y}, slow=True)
 def centres_a_logarithm(x, y):
     plain(np.log(x) - np.log(x).mean(), y)
+
+
+@case({"x": np.arange(N) + 1990, "y": Y}, slow=True)
+def counts_from_the_first_year(x, y):
+    plain((x - np.asarray(x).min()) / 10, y)
+
+
+@case(slow=True)
+def scales_its_prior_by_a_range(x, y):
+    sample("y", dist.Normal(sample("b", dist.Normal(0, 1 / np.ptp(np.asarray(x)))) * x), obs=y)
 
 
 # Other ways to write it

@@ -4,6 +4,7 @@ import jax.numpy as jnp
 import numpy as np
 import numpyro
 import numpyro.distributions as dist
+import pandas as pd
 import pytest
 from numpyro import factor, plate, sample
 from numpyro.contrib.control_flow import scan
@@ -19,6 +20,7 @@ from tests.models.test_as_written import (
     SEEN,
     SURVIVAL,
     TIME,
+    VISITS,
     N,
     X,
     Y,
@@ -26,6 +28,7 @@ from tests.models.test_as_written import (
     hazards,
     line,
     masks_its_gaps,
+    occupancy,
     plain,
     survival,
 )
@@ -42,8 +45,22 @@ def small_basis(x, y):
     sample("y", dist.Normal(basis @ sample("weights", dist.Normal().expand([4]))), obs=y)
 
 
-def logged(x, time, total=jnp.sum):
-    factor("y", total(dist.Normal(line(x)).log_prob(np.log(time))))
+def logged(x, time, total=True):
+    sd = sample("sd", dist.HalfNormal())
+    terms = -(((np.log(time) - line(x)) / sd) ** 2) / 2
+    factor("y", terms.sum() - len(x) * jnp.log(sd) if total else terms - jnp.log(sd))
+
+
+def counts_the_censored(x, time, died):
+    rate = sample("rate", dist.Exponential())
+    sample("deaths", dist.Exponential(rate), obs=time[died])
+    factor("censored", -rate * time[~died].sum())
+
+
+def state_for_each_group(x, y, group):
+    with plate("groups", 7):
+        state = sample("state", dist.Bernoulli(0.5))
+    plain(x + state[group], y)
 
 
 def in_two_parts(deaths, censored):
@@ -153,7 +170,16 @@ REMEDIES = {
     "use a basis": (call(gaussian_process, LINE), call(small_basis, LINE)),
     "leave out the sum": (
         call(logged, {"x": X, "time": TIME}),
-        call(given(logged, total=jnp.asarray), {"x": X, "time": TIME}),
+        call(given(logged, total=False), {"x": X, "time": TIME}),
+    ),
+    "Write it with one": (call(counts_the_censored, SURVIVAL), call(survival, SURVIVAL)),
+    "Number labels beforehand": (
+        call(lambda x, y, group: with_effects(x, y, pd.factorize(group)[0]), GROUPED),
+        GROUPS,
+    ),
+    "a row for each group": (
+        call(state_for_each_group, GROUPED),
+        call(occupancy, {"x": X, "y": VISITS}),
     ),
     "pass it whole with a flag": (
         call(in_two_parts, {"deaths": TIME[DIED], "censored": TIME[~DIED]}),

@@ -205,3 +205,25 @@ def test_gaps_in_the_response_are_predicted():
     assert_standard_normal(fit.predict({"x": X[:3]}).draws["y"] - a - b * X[:3])
     with pytest.raises(ValueError, match="x has 1 missing"):
         fit.predict({"x": np.array([1, np.nan])})
+
+
+def test_new_rows_keep_the_fitted_numbers_of_their_labels():
+    def model(kind, group, y=None):
+        kinds, kind = np.unique(kind, return_inverse=True)
+        mean = sample("a", dist.Normal(0, 10).expand([len(kinds)]))[kind]
+        sd = sample("sd", dist.HalfNormal())
+        with plate("groups", len(np.unique(group))):
+            z = deterministic("effect", sd * sample("z", dist.Normal()))
+        sample("y", dist.Normal(deterministic("mean", mean + z[group])), obs=y)
+
+    data = {"kind": np.resize(["b", "c", "a"], 60), "group": GROUP, "y": Y}
+    fit = bag(model, data, clusters=False, num_bootstraps=2, target_ess=100).standard
+    new = {"kind": np.array(["c", "c"]), "group": np.array([7, 14])}
+    expected = fit.draws["a"][..., 2:] + fit.draws["effect"][..., [7, 14]]
+    np.testing.assert_allclose(fit.predict(new, sites="mean").draws["mean"], expected)
+    assert_standard_normal(fit.predict(new).draws["y"] - expected)
+    found = fit.log_predictive_density(new | {"y": np.array([1.0, 2])})
+    np.testing.assert_allclose(found, np.log(stats.norm.pdf([1, 2], expected).mean((0, 1))))
+    assert len(fit.predict(new | {"group": np.array([0, 15])}).mean) == 2
+    with pytest.raises(ValueError, match="label bb, for which site 'a' has no level"):
+        fit.predict(new | {"kind": np.array(["c", "bb"])})

@@ -41,7 +41,7 @@ def lay_out(
     wanted = [units.row_counts(counts, masked=1), *by_level.values()]
     room = capacities or [int(each.sum()) for each in wanted]
     rows = _copies(wanted[0], room[0], order, is_unit=units.of_row >= 0)
-    levels = (_copies(*pair, order) for pair in zip(wanted[1:], room[1:], strict=True))
+    levels = [_copies(*pair, order) for pair in zip(wanted[1:], room[1:], strict=True)]
     copies = dict(zip(effects, levels, strict=True))
     labels: dict[str, np.ndarray] = {}
     level_labels: dict[str, np.ndarray] = {}

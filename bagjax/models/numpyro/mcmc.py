@@ -87,6 +87,8 @@ def model_and_data(mcmc: MCMC, data: Data | None) -> tuple[Callable, dict[str, o
     for name in given:
         if name in own and np.asarray(own[name]).dtype.kind in "biuf":
             same = np.shape(own[name]) == np.shape(given[name])
-            if not (same and np.allclose(np.asarray(own[name]), np.asarray(given[name]), 1e-5, 0)):
+            if not (
+                same and np.allclose(np.asarray(own[name]), np.asarray(given[name]), 1e-5, 0, True)
+            ):
                 raise ValueError(f"The MCMC was run on another {name!r}. Leave it out of data.")
     return model, own

@@ -1,5 +1,6 @@
 """A fitted model bound to new rows, and the checks that those fit it."""
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -23,8 +24,10 @@ from bagjax.models.numpyro.inputs import (
     read_inputs,
     refuse_gaps,
 )
+from bagjax.models.numpyro.lead import Lead, refuse_renumbering, with_lead
 from bagjax.models.numpyro.problem import NumPyroProblem
 from bagjax.models.numpyro.recursions import running_free
+from bagjax.models.numpyro.sites import Shape
 from bagjax.models.numpyro.weighting import WeightedModel
 from bagjax.models.templates import Built
 
@@ -38,6 +41,7 @@ class NewData:
     fresh: frozenset[str]  #: Latent sites that new units draw from their prior.
     centred: frozenset[str]  #: Effects that are set to zero.
     absent: frozenset[str]  #: Data entries that were left out, and hold placeholders.
+    lead: Lead  #: Any fitted rows that `binding` has before the new ones.
 
     @classmethod
     def of(
@@ -62,24 +66,20 @@ class NewData:
             for name in given.keys() - fitted.gaps.keys():
                 refuse_gaps(name, given[name])
             function, absent = running_free(model, absent)
-        inputs = read_inputs(function, given)
-        ways = bind(inputs)
-        binding = ways[0 if model.traced else -1]
+        inputs, lead = read_inputs(function, given), Lead()
         fresh, centred = (effects if groups == each else none for each in ("new", "none"))
-        if model.row_latents and not (
-            fresh or centred or _are_fitted(problem, inputs, absent, groups)
-        ):
+        is_known = not (fresh or centred)
+        if model.row_latents and is_known and not _are_fitted(problem, inputs, absent, groups):
             fresh = model.row_latents
-        for name in (
-            k for k in fresh & model.on_some_rows.keys() if binding.sites.latent[k].is_flat
-        ):
-            if binding.sites.latent[name].size:
-                raise ValueError(
-                    f"Site {name!r} has a flat prior, so what the new rows lack cannot be drawn "
-                    "from it. Fill those values in, or give the site a proper prior."
-                )
+        if data is not None and model.row_latents <= fresh | centred:
+            given, lead = with_lead(model, given)
+            inputs = read_inputs(function, given)
+        binding = bind(inputs)[0 if model.traced else -1]
         absent -= _needless_labels(model, centred, absent)
-        new = cls(model, binding, fresh, centred, absent)
+        new = cls(model, binding, fresh, centred, absent, lead)
+        for name in new.added & new.fitted_latents if lead.count else ():
+            refuse_renumbering(model, given, name, name in effects)
+        new._refuse_flat_imputations()
         new._refuse_other_shapes(inputs, problem.own_latents)
         if not isinstance(fitted.original, Built):  # Such a model makes room for new groups.
             new._refuse_new_levels(fitted, inputs, effects)
@@ -107,7 +107,21 @@ class NewData:
 
     @property
     def num_rows(self) -> int:
-        return self.model.rows.count_in(self.binding.sites)
+        return self.model.rows.count_in(self.binding.sites) - self.lead.count
+
+    def part(self, name: str) -> tuple[slice, ...]:
+        """The entries of a site that are the new rows'."""
+        given = self.binding.constant
+        total = max(
+            (np.shape(given[k])[a] for k, a in self.model.axes.items() if k in given), default=0
+        )
+        return self.lead.part(name, self.binding.sites.shape(name), total)
+
+    def shape(self, name: str) -> Shape:
+        return np.broadcast_to(0, self.binding.sites.shape(name))[(*self.part(name), ...)].shape
+
+    def num_values(self, names: Sequence[str]) -> int:
+        return sum(math.prod(self.shape(name)) for name in names)
 
     def outputs(self, sites: Sequence[str] | None) -> tuple[str, ...]:
         """The sites to predict: by default the responses that were left out, or else all."""
@@ -190,6 +204,15 @@ class NewData:
     def require(self, *needed: frozenset[str]) -> None:
         if missing := self.absent.intersection(frozenset().union(*needed)):
             raise ValueError(f"The new data lack {listing(sorted(missing))}. Add them.")
+
+    def _refuse_flat_imputations(self) -> None:
+        for name in self.fresh & self.model.on_some_rows.keys():
+            before = self.lead.sites.latent[name].size if self.lead.sites else 0
+            if (site := self.binding.sites.latent[name]).is_flat and site.size > before:
+                raise ValueError(
+                    f"Site {name!r} has a flat prior, so what the new rows lack cannot be drawn "
+                    "from it. Fill those values in, or give the site a proper prior."
+                )
 
     def _refuse_other_shapes(self, new: Inputs, own: frozenset[str]) -> None:
         fitted, found = self.model.sites, self.binding.sites

@@ -86,6 +86,11 @@ class Recording:
         """The slots of the latent sites' values."""
         return {s.name: self.tape.outputs[s.places[-2]] for s in self.sites if s.kind == "latent"}
 
+    def slots_of(self, name: str) -> list[int]:
+        """Those of a site's distribution, any scale, its value, and its log-probability's shape."""
+        (places,) = (site.places for site in self.sites if site.name == name)
+        return [self.tape.outputs[place] for place in places]
+
     def play(self, player: Player) -> None:
         """Be the model. Padding observes nothing, and its latents' priors integrate to 1."""
         for site in self.sites:

@@ -132,7 +132,7 @@ class Restaged(NumPyroDensity):
     def weights(self, counts: np.ndarray) -> RowWeights:
         rows = self.data_sets.lay_out(counts)
         arrays = self._arguments(rows)
-        if arrays is None and self.units_are_separable and self.model.prior_is_separable:
+        if arrays is None and self.units_are_separable and self.model.is_separable:
             arrays = self._arguments(
                 self.data_sets.lay_out(counts + 1, layout.last_copies_last), self._spare
             )

@@ -20,17 +20,14 @@ import enum
 from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Any
 
 import numpy as np
-import pandas as pd
-from numpyro import validation_enabled
 
-from bagjax._compat import runtime
 from bagjax.common.checks import Unsupported, listing
 from bagjax.core.problem import Arrays
 from bagjax.models.numpyro.attribution import Share, Shares
 from bagjax.models.numpyro.binding import BoundModel, Evaluation, close, finite_points, take_rows
+from bagjax.models.numpyro.extremes import with_late_extremes
 from bagjax.models.numpyro.inputs import Inputs
 from bagjax.models.numpyro.probes import Probe
 from bagjax.models.numpyro.rows import Choice, Rows, find_rows
@@ -201,7 +198,7 @@ class _Trial:
         if model.traced or not self.axes or not (shares := Shares.of(model, self.axes)):
             return None
         own = {name: each for name, each in shares.sites.items() if name in model.sites.latent}
-        if (user_chose and not own) or not shares.sites.keys() >= self.rows.sites.keys():
+        if not shares.sites.keys() >= self.rows.sites.keys():
             return None
 
         def moved(arrays: Arrays, rows: np.ndarray) -> Arrays:
@@ -220,12 +217,18 @@ class _Trial:
             self._agrees(longer, rows, sites=self.rows.sites) and self._early_rows_ignore_late_ones
         )
         others = sites - own.keys() - self.rows.sites.keys()
-        free = self._agrees(longer, rows, sites=others)
+        free = self._agrees(longer, rows, sites=others) and all(
+            close(self.whole[1].log_probs[name], found.log_probs[name])
+            for found in self._with_late_extremes
+            for name in others
+        )
         model = replace(
             model, sizes=shares.sizes, likelihood_is_separable=apart, prior_is_separable=free
         )
         if apart and free and not own:
             return model
+        if user_chose and not own:
+            return None
         per_row = {name: each.axis for name, each in own.items() if (each.amounts == 1).all()}
         refuse_ties(model, per_row)
         if not self._agrees(on(order := self.rng.permutation(count)), order, sites=sites):
@@ -268,7 +271,8 @@ class _Trial:
             f"The log-probabilities of site {self.failed_site!r} cannot be matched one to one with "
             f"rows of the data ({self.model.inputs.describe()}), so counts would not give the "
             "resampled data's posterior. For a time series, pass block_length=. Otherwise pass "
-            "every array with rows in data, and take the sizes of plates from their shapes. To "
+            "every array with rows in data, and take the sizes of plates from their shapes. Number "
+            "labels beforehand, and not as they appear. To "
             "multiply each log-probability by a count anyway, with all else computed from the "
             f"original data, pass sites={list(self.rows.sites)}."
         )
@@ -284,35 +288,16 @@ class _Trial:
         return False
 
     @cached_property
+    def _with_late_extremes(self) -> list[Evaluation]:
+        return list(with_late_extremes(self.model, self.rows.count, self.points[1]))
+
+    @property
     def _early_rows_ignore_late_ones(self) -> bool:
-        """True of independent rows and of a series, but not of a mean or a largest value."""
-
-        def altered(value: Any) -> Any:
-            if isinstance(value, pd.DataFrame):
-                return value.apply(altered)
-            if not getattr(value, "shape", ()) or value.shape[0] < self.rows.count:
-                return value
-            array = np.array(value)
-            if array.dtype.kind == "f":
-                array[-1] = 0 * array[-1] + 3 * np.abs(np.nan_to_num(array)).max() + 1
-            elif array.dtype.kind in "iub" and (array[:-1] == array[-1]).any():
-                array[-1] = array.max() if (array[-1] < array.max()).any() else array.min()
-            return pd.Series(array, value.index) if isinstance(value, pd.Series) else array
-
-        model, point, whole = self.model, self.points[1], self.whole[1]
-        if model.traced:
-            found = model.evaluate(point, {k: altered(v) for k, v in model.traced.items()})
-        else:
-            constant = {name: altered(value) for name, value in model.constant.items()}
-            # The altered row may lie outside the model's support, which is no matter here.
-            with runtime.TRACING, validation_enabled(False), np.errstate(all="ignore"):
-                other = BoundModel.of(model.function, {}, constant)
-                if self._resized_latents(other):  # It has gained or lost a level, or a gap.
-                    return True
-                found = other.evaluate(point)
-        early = np.arange(self.rows.count // 2)
+        """True of independent rows and of a series, but not of a mean or an extreme value."""
+        early, whole = np.arange(self.rows.count // 2), self.whole[1].log_probs
         return all(
-            close(whole.log_probs[name].take(early, axis), found.log_probs[name].take(early, axis))
+            close(whole[name].take(early, axis), found.log_probs[name].take(early, axis))
+            for found in self._with_late_extremes
             for name, axis in self.rows.sites.items()
         )
 

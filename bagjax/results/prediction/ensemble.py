@@ -96,7 +96,7 @@ class Ensemble:
         length = max(VALUES_AT_ONCE // (held * width), 64 // width, 8)
         if all(each.can_split(length) for each in predictors):
             return length
-        sizes = (each.new.binding.sites.num_values(each.names) for each in predictors)
+        sizes = (each.new.num_values(each.names) for each in predictors)
         refuse_if_too_many(held * width * max(sizes))
         return predictors[0].new.num_rows
 

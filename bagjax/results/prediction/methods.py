@@ -67,7 +67,7 @@ class Predicting:
                 yield start, dict(zip(names, values, strict=True))
                 start += values[0].shape[2] if values[0].ndim > 2 else 0
 
-        size = math.prod(ensemble.shape) * new[0].binding.sites.num_values(names)
+        size = math.prod(ensemble.shape) * new[0].num_values(names)
         fresh = tuple(sorted(frozenset().union(*(each.fresh | each.added for each in new))))
         return Prediction(blocks, self._table, size, probability("level", level), fresh)
 
@@ -184,7 +184,7 @@ def _alike(predictors: list[Predictor]) -> list[Predictor]:
     """Models may name a response differently, but must predict the same things."""
 
     def described(each: Predictor) -> list[tuple[int, ...]]:
-        return [each.new.binding.sites.shape(name) for name in each.names]
+        return [each.new.shape(name) for name in each.names]
 
     first = predictors[0]
     for number, other in enumerate(predictors):

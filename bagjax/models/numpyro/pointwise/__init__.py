@@ -8,7 +8,7 @@ from dataclasses import replace
 
 from bagjax.models.numpyro.binding import BoundModel, bind
 from bagjax.models.numpyro.inputs import Inputs
-from bagjax.models.numpyro.pointwise import enumeration, gaps, loops, subsets, sums
+from bagjax.models.numpyro.pointwise import enumeration, gaps, loops, recorded_sums, subsets, sums
 from bagjax.models.numpyro.rows import Choice
 from bagjax.models.templates import Built
 
@@ -19,6 +19,7 @@ _REWRITES = (
     sums.without_events,
     enumeration.summed_out,
     sums.row_by_row,
+    recorded_sums.unsummed,
     subsets.on_all_rows,
 )
 

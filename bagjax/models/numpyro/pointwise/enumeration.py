@@ -16,7 +16,7 @@ import numpy as np
 import numpyro.distributions as dist
 from numpyro.primitives import Messenger
 
-from bagjax.common.checks import Unsupported
+from bagjax.common.checks import Unsupported, listing
 from bagjax.models.numpyro.binding import BoundModel, mask_of
 from bagjax.models.numpyro.inputs import Inputs
 from bagjax.models.numpyro.pointwise.terms import Merged, Site, emit_terms, log_prob
@@ -55,7 +55,7 @@ class SummedOut(Merged):
         for variable in sorted(run.variables, key=lambda each: (-len(each.plates), -each.axis)):
             own = [term for term in terms if variable in term.variables]
             terms = [term for term in terms if variable not in term.variables]
-            terms.append(self._without(variable, own))
+            terms.append(self._without(variable, own, run.masks.get(variable.name, True)))
         for values, _, observed, unmasked, plates in (term for term in terms if term.observed):
             shape = values.shape[min(plate.dim for plate in plates) :]
             mask = (
@@ -63,7 +63,7 @@ class SummedOut(Merged):
             )
             emit_terms(observed, values.reshape(shape), mask, sorted(plates))
 
-    def _without(self, variable: _Variable, terms: list[_Term]) -> _Term:
+    def _without(self, variable: _Variable, terms: list[_Term], mask: Any) -> _Term:
         others = frozenset().union(*(term.variables for term in terms)) - {variable}
         if not variable.plates or any(not each.plates <= variable.plates for each in others):
             raise Unsupported(
@@ -77,11 +77,16 @@ class SummedOut(Merged):
         joint = reduce(jnp.add, (term.values.sum(inner, keepdims=True) for term in terms))
         masks = (jnp.broadcast_to(term.unmasked, term.values.shape) for term in terms)
         unmasked = reduce(jnp.logical_or, (each.any(inner, keepdims=True) for each in masks))
+        unmasked = unmasked.any(variable.axis, keepdims=True)
+        # Where all its terms are masked, the sum would merely count its states.
+        states = (
+            0 if mask is True else jnp.where(mask | unmasked, 0, np.log(joint.shape[variable.axis]))
+        )
         return _Term(
-            jax.nn.logsumexp(joint, variable.axis, keepdims=True),
+            jax.nn.logsumexp(joint, variable.axis, keepdims=True) - states,
             others,
             tuple(name for term in terms for name in term.observed),
-            unmasked.any(variable.axis, keepdims=True),
+            unmasked,
             variable.plates,
         )
 
@@ -94,6 +99,7 @@ class _Enumerator(Messenger):
     unknown: frozenset[str]
     variables: list[_Variable] = field(default_factory=list)
     terms: list[_Term] = field(default_factory=list)
+    masks: dict[str, jax.Array] = field(default_factory=dict)  #: Of the masked variables.
     #: By continuous latent, the prior that a stand-in has replaced.
     _priors: dict[str, dist.Distribution] = field(default_factory=dict)
 
@@ -126,10 +132,9 @@ class _Enumerator(Messenger):
         axis = -1 - self.depth - len(self.variables)
         self.variables.append(_Variable(site["name"], axis, frozenset(site["cond_indep_stack"])))
         site.update(value=states.reshape(-1, *[1] * (-1 - axis)), stop=True)
-        values = log_prob(site)
         if any(isinstance(layer, dist.MaskedDistribution) for layer in layers(site["fn"])):
-            values = jnp.where(mask_of(site["fn"]), values, -np.log(len(states)))
-        self._add(values, self.variables[-1])
+            self.masks[site["name"]] = mask_of(site["fn"])
+        self._add(log_prob(site), self.variables[-1])
 
     def _add(self, values: jax.Array, *own: _Variable, **more: Any) -> None:
         varying = (v for v in self.variables if values.ndim >= -v.axis and values.shape[v.axis] > 1)
@@ -143,7 +148,18 @@ def summed_out(model: BoundModel, _: Inputs, __: Choice) -> Callable | None:
     shapes = [*(sites.reported[name] for name in sites.latent), *map(sites.shape, sites.observed)]
     unknown = frozenset(name for name in sites.computed if sites.parents[name] & discrete)
     is_masked = any(site.is_masked for site in sites.observed.values())
-    return SummedOut(model.function, max(map(len, shapes)), unknown, is_masked)
+    function = SummedOut(model.function, max(map(len, shapes)), unknown, is_masked)
+    try:
+        BoundModel.of(function, model.traced, model.constant)
+    except Unsupported:
+        raise
+    except Exception as error:
+        raise Unsupported(
+            f"Discrete site {listing(sorted(discrete))} cannot be enumerated ({error}). What "
+            "depends on it must lie in its plate, and broadcast over its states. For a state that "
+            "a group shares, give the data a row for each group, with an inner plate and a mask."
+        ) from error
+    return function
 
 
 def _stand_in(site: Site) -> dist.Distribution:
