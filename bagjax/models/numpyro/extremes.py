@@ -12,13 +12,13 @@ from bagjax.core.problem import Arrays
 from bagjax.models.numpyro.binding import BoundModel, Evaluation
 
 #: A data entry, and its column if it is a DataFrame.
-_Column = tuple[str, object]
+_Column = tuple[str, Any]
 
 
 def with_late_extremes(model: BoundModel, count: int, point: Arrays) -> Iterator[Evaluation]:
     """The model with those rows above the range, and then below. Columns stay as they are if
     moving them would change its shapes, as labels that it counts would."""
-    data = model.traced or model.constant
+    data: dict[str, Any] = model.traced or model.constant
     columns: list[_Column] = [
         (name, key)
         for name, value in data.items()

@@ -16,7 +16,7 @@ from bagjax.models.numpyro.weighting import WeightedModel
 
 
 class Lead(NamedTuple):
-    count: int = 0
+    num_rows: int = 0
     sites: Sites | None = None  #: Of the model on these rows alone.
 
     def part(self, name: str, shape: Shape, total: int) -> tuple[slice, ...]:
@@ -28,7 +28,9 @@ class Lead(NamedTuple):
             name in self.sites.observed,
         )
         # Only an observed site can be known to be on a subset of the rows.
-        has_rows = [(a == self.count and b == total) or (is_observed and a != b) for a, b in pairs]
+        has_rows = [
+            (a == self.num_rows and b == total) or (is_observed and a != b) for a, b in pairs
+        ]
         if is_observed and not any(has_rows):  # None of the new rows is in its subset.
             has_rows[:1] = [True]
         return tuple(

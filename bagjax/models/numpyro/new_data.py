@@ -77,7 +77,7 @@ class NewData:
         binding = bind(inputs)[0 if model.traced else -1]
         absent -= _needless_labels(model, centred, absent)
         new = cls(model, binding, fresh, centred, absent, lead)
-        for name in new.added & new.fitted_latents if lead.count else ():
+        for name in new.added & new.fitted_latents if lead.num_rows else ():
             refuse_renumbering(model, given, name, name in effects)
         new._refuse_flat_imputations()
         new._refuse_other_shapes(inputs, problem.own_latents)
@@ -107,7 +107,7 @@ class NewData:
 
     @property
     def num_rows(self) -> int:
-        return self.model.rows.count_in(self.binding.sites) - self.lead.count
+        return self.model.rows.count_in(self.binding.sites) - self.lead.num_rows
 
     def part(self, name: str) -> tuple[slice, ...]:
         """The entries of a site that are the new rows'."""
@@ -118,7 +118,7 @@ class NewData:
         return self.lead.part(name, self.binding.sites.shape(name), total)
 
     def shape(self, name: str) -> Shape:
-        return np.broadcast_to(0, self.binding.sites.shape(name))[(*self.part(name), ...)].shape
+        return np.shape(np.broadcast_to(0, self.binding.sites.shape(name))[self.part(name)])
 
     def num_values(self, names: Sequence[str]) -> int:
         return sum(math.prod(self.shape(name)) for name in names)

@@ -117,11 +117,11 @@ def simulator(new: NewData, names: tuple[str, ...]) -> Predictor:
     def at_draw(bound: BoundModel, arrays: DeviceArrays, run: _Run) -> Block:
         trace = run(arrays, redrawn=redrawn)
         values: dict[str, Any] = {name: jnp.asarray(trace[name]["value"]) for name in names}
-        if new.lead.count:
+        if new.lead.num_rows:
             values = {name: each[new.part(name)] for name, each in values.items()}
         if not evidence:
             # A lone site's values are needed by no other, and so can be left to the host.
-            is_lone = len(names) == 1 and names[0] in redrawn and not new.lead.count
+            is_lone = len(names) == 1 and names[0] in redrawn and not new.lead.num_rows
             for name in names if is_lone else ():
                 left = counts.parameters(trace[name]["fn"], jnp.shape(values[name]))
                 values[name] = left or values[name]
@@ -171,7 +171,9 @@ def _row_log_probs(new: NewData, trace: dict[str, Any], sites: tuple[str, ...]) 
     # A scale tempers the fit; it is no part of a new row's density.
     axes = new.model.rows.sites
     parts = (jnp.moveaxis(trace[n]["fn"].log_prob(trace[n]["value"]), axes[n], 0) for n in sites)
-    return jnp.asarray(sum(part.reshape(len(part), -1).sum(1) for part in parts))[new.lead.count :]
+    return jnp.asarray(sum(part.reshape(len(part), -1).sum(1) for part in parts))[
+        new.lead.num_rows :
+    ]
 
 
 def _with_entries(run: _Run, arrays: DeviceArrays, **keywords: object) -> dict[str, Any]:
