@@ -125,6 +125,7 @@ def test_a_units_own_effects_are_integrated_out():
     )
 
 
+@pytest.mark.long
 def test_model_weights(mcmc):
     other = DATA["X"] + np.random.default_rng(2).normal(size=(400, 1)) * [0, 0, 0.05]
     models = {"ran": mcmc, "to fit": (regression, {"X": other})}

@@ -154,6 +154,7 @@ def test_every_shipped_config_passes_its_check_without_sampling(name, compilatio
     assert "jit__advance" not in compilations
 
 
+@pytest.mark.long
 def test_a_sweep_writes_one_table_and_compiles_once(config, compilations):
     grid = "sweep={seed: [1, 2], bootstrap_size: [N, 2N, 0.001N]}"
     result = run(config, "--set", grid, "--set", "num_bootstraps=3")
@@ -169,6 +170,7 @@ def test_a_sweep_writes_one_table_and_compiles_once(config, compilations):
 
 
 @pytest.mark.parametrize("name", ["quickstart.yaml", "trees.yaml"])
+@pytest.mark.long
 def test_a_second_process_compiles_nothing(name, tmp_path):
     config = CONFIGS / name
     code = (

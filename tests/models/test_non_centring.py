@@ -29,6 +29,7 @@ def exact_schools(y, sigma):
     return mass @ values, mass @ (values - mass @ values) ** 2
 
 
+@pytest.mark.long
 def test_a_centred_funnel_is_sampled_down_its_neck():
     model, data = hard_models.funnel()
     fit = bag(model, data, num_bootstraps=20)

@@ -23,6 +23,7 @@ def sleep():
     return bag(SLEEP, table, num_bootstraps=40), table
 
 
+@pytest.mark.long
 def test_gaussian_effects_are_the_closed_form_at_every_draw(sleep):
     fit, table = sleep
     draws = {name: values.reshape(-1, *values.shape[2:]) for name, values in fit.draws.items()}

@@ -44,6 +44,7 @@ def imputes(x, y, is_flat):
     sample("y", dist.Normal(x), obs=y)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(("gaps", "is_flat"), [(2, False), (20, True)])
 def test_each_copy_of_a_row_has_its_own_imputed_value(gaps, is_flat):
     missing = np.arange(60) < gaps
@@ -60,6 +61,7 @@ def test_each_copy_of_a_row_has_its_own_imputed_value(gaps, is_flat):
     assert_standard_normal(predicted - [1, 5])
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("by", ["rows", "clusters", "counted groups"])
 def test_predictions_use_the_statistics_of_each_replicate(by):
     def model(x, group, y=None):
@@ -88,6 +90,7 @@ def test_predictions_use_the_statistics_of_each_replicate(by):
         assert_standard_normal(drawn["y"] - drawn["mean"] - fit.draws["z"][..., GROUP])
 
 
+@pytest.mark.long
 def test_enumerated_evidence_and_prediction():
     def contaminated(y):
         mean = sample("mean", dist.Normal(0, 5))
@@ -116,6 +119,7 @@ def test_enumerated_evidence_and_prediction():
         average({"mixed": contaminated, "other": (normal, {"y": Y + 1})}, {"y": Y})
 
 
+@pytest.mark.long
 def test_subsets_are_resampled_together_and_score_new_rows():
     def model(time, died):
         rate = sample("rate", dist.Gamma(2, 1))
@@ -133,6 +137,7 @@ def test_subsets_are_resampled_together_and_score_new_rows():
     assert fit.predict(new).draws["deaths"].shape[2] == 2
 
 
+@pytest.mark.long
 def test_a_finished_mcmc_is_the_standard_fit(tmp_path):
     data = regression_data()
     mcmc = MCMC(NUTS(regression), num_warmup=300, num_samples=600, progress_bar=False)
@@ -176,6 +181,7 @@ def test_a_trend_is_forecast_by_its_length():
     assert_standard_normal(fit.predict({"length": 70}).draws["y"] - a - b * np.arange(70) / 60)
 
 
+@pytest.mark.long
 def test_a_recursion_is_forecast_from_its_own_draws():
     def model(length, y=None, future=0):
         slope = sample("slope", dist.Uniform(-1, 1))

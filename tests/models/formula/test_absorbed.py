@@ -53,6 +53,7 @@ def test_the_same_coefficients_have_the_same_density(text, absorbing):
     assert found[0] == pytest.approx(found[1], rel=1e-6)
 
 
+@pytest.mark.long
 def test_it_fits_and_predicts_as_columns_do(absorbing, tmp_path):
     formula = bagjax.formula("y ~ x + h + g", priors={"h": "Normal(1, 0.1)"})
     fits = [bag(formula, TABLE, num_bootstraps=60)]

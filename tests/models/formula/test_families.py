@@ -169,7 +169,7 @@ def test_nested_groups_in_the_guatemalan_data_are_resampled_by_community(data_fo
         (["`dose x` ~ n", "poisson"], "row 0.*whole number"),
         (["p(n, k) ~ 1", "binomial"], "whole number from 0 to"),
         (["k ~ n", "binomial"], "successes, trials"),
-        (["word ~ n"], "Only family bernoulli"),
+        (["word ~ n"], "Use family categorical"),
         (["k ~ n", "gaussian", {"m": "Normal(0, 1)"}], "name in priors"),
         (["k ~ n", "gaussian", {"sigma": "Normal(0, 1)"}], "positive values"),
         (["k ~ n", "gaussian", {"n": "Normal(0, exit())"}], "a name and numbers"),
