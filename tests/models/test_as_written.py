@@ -243,6 +243,19 @@ def sums_its_censored_times(x, time, died):
     factor("censored", 1 - 0.5 * (rate[~died] * time[~died]).sum() - rate[~died] @ time[~died] / 2)
 
 
+@case(SURVIVAL | {"died": np.arange(N) % 2 == 0})
+def sums_two_equal_halves(x, time, died):
+    eta = line(x)
+    hazard = jnp.exp(eta) * time
+    factor("total", (eta[died] - hazard[died]).sum() - hazard[~died].sum())
+
+
+@case({"x": X, "time": TIME})
+def sums_twice_over_logarithms(x, time):
+    residuals = np.log(time) - line(x)
+    factor("total", -jnp.sum(residuals**2) - jnp.abs(residuals).sum() / 2)
+
+
 @case({"x": X, "time": TIME, "limit": np.exp(W)})
 def censors_at_each_rows_limit(x, time, limit):
     hazards(jnp.exp(line(x)), np.minimum(time, limit), time < limit)

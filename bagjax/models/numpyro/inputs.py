@@ -96,6 +96,8 @@ def read_inputs(model: Model, data: Data, labels: Collection[str] = ()) -> Input
     flat_model, data = _unnested(model, data), flattened(data)
     # JAX remembers an array, by its identity, in the precision that the user's own code gave it.
     data = {k: v.view() if isinstance(v, np.ndarray) else v for k, v in data.items()}
+    # What is remembered of a table must not outlast a change to it in place.
+    data = {k: v.copy(deep=False) if isinstance(v, PANDAS) else v for k, v in data.items()}
     arrays = {}
     for name, value in data.items():
         refuse_gaps(name, value, allows_nan=not isinstance(model, Built))

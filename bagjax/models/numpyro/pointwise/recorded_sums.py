@@ -11,6 +11,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from numpyro.primitives import CondIndepStackFrame
 
 from bagjax._compat import runtime
 from bagjax._compat.tape import Player, Step
@@ -36,11 +37,11 @@ class _Unsummed(Merged):
         for name in self.names:
             total, *rest = recording.slots_of(name)
             scale = player[rest[0]] if len(rest) > 2 else 1
-            by_shape: dict[tuple, jax.Array] = {}
-            for part in sums.parts(total):
-                by_shape[part.shape] = by_shape.get(part.shape, 0) + scale * part
-            for number, terms in enumerate(by_shape.values()):
-                emit_terms([f"{name} ({number + 1})" if number else name], terms)
+            for number, terms in enumerate(sums.parts(total)):
+                # One plate says that the parts of a factor are on the same rows.
+                plates = [CondIndepStackFrame(name, -terms.ndim, n) for n in terms.shape[:1]]
+                label = f"{name} ({number + 1})" if number else name
+                emit_terms([label], scale * terms, plates=plates)
 
 
 @dataclass(frozen=True)
