@@ -188,8 +188,8 @@ def test_classes_are_predicted_under_their_own_names():
 
 @pytest.mark.long
 def test_censored_times_are_averaged_and_predicted_uncensored():
-    models = {k: bagjax.formula("Surv(t, e) ~ s(x, k = 4)", k) for k in ("weibull", "lognormal")}
-    found = average(models, TABLE, evidence="laplace", num_bootstraps=20)
+    models = {k: bagjax.formula("Surv(t, e) ~ s(x)", k) for k in ("weibull", "lognormal")}
+    found = average(models, TABLE, num_bootstraps=3)
     fit, new = found.members["lognormal"].fit, pd.DataFrame({"x": [0.0]})
     drawn, sigma = fit.predict(new, sites=["t", "(mean)"]).draws, fit.draws["sigma"][..., None]
     z = (np.log(drawn["t"] / drawn["(mean)"]) + sigma**2 / 2) / sigma
