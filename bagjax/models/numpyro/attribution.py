@@ -90,7 +90,7 @@ class _Search:
         results = np.array([totals, *map(growth, tests[1:])]).T
         sites, read = {}, None
         for place, (name, axis) in enumerate(growing.items()):
-            guesses = self._guesses(totals[place])
+            guesses = self._guesses(int(totals[place]))
             amounts = next((a for a in guesses if (tests @ a == results[place]).all()), None)
             if amounts is None and self.count <= _MOST_ROWS_READ:
                 amounts = (read := self._read(growth) if read is None else read)[place]

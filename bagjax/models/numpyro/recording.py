@@ -168,7 +168,7 @@ def _padding_prior(prior: dist.Distribution, value: jax.Array, is_real: jax.Arra
 
 def _padded(value: np.ndarray, real: np.ndarray, room: np.ndarray) -> np.ndarray:
     """With copies of the first entry, which is as valid as any, but for its NaNs."""
-    for axis in np.flatnonzero((real != room) | (value.shape != room)):
+    for axis in np.flatnonzero((real != room) | (value.shape != room)).tolist():
         filler = value.take([0], axis)
         if value.dtype.kind == "f" and np.isnan(filler).any():
             filler = np.where(
