@@ -1,6 +1,6 @@
 """What bagjax needs of NumPyro beyond its documented interface."""
 
-from collections.abc import Container
+from collections.abc import Callable, Container
 from typing import Any
 
 import jax
@@ -14,6 +14,7 @@ from numpyro.infer import MCMC
 # bagjax has its own leapfrog, and one compiled program for every setting. It reads the fields of
 # the tree, and the first two entries of the dual averaging's state: the log step and its average.
 from numpyro.infer.hmc_util import IntegratorState, build_tree, dual_averaging, velocity_verlet
+from numpyro.primitives import Messenger
 
 __all__ = [
     "IntegratorState",
@@ -37,6 +38,20 @@ def is_degree_of_centring(param: str, latents: Container[str]) -> bool:
 def is_in_control_flow(site: dict[str, Any]) -> bool:
     """Handlers meet such a site inside `scan` or `cond`, where they can keep none of its values."""
     return bool(site.get("_control_flow_done"))
+
+
+class edit_scan_start(Messenger):
+    """Replaces each `scan`'s first carry by `edit(step, carry, the first step's input)`."""
+
+    def __init__(self, model: Callable, edit: Callable[[Callable, Any, Any], Any]) -> None:
+        super().__init__(model)
+        self.edit = edit
+
+    def process_message(self, msg: dict[str, Any]) -> None:
+        if msg["type"] == "control_flow" and "history" in msg["kwargs"]:  # `cond` has none.
+            step, start, inputs, *rest = msg["args"]
+            first = jax.tree.map(lambda each: each[0], inputs)
+            msg["args"] = step, self.edit(step, start, first), inputs, *rest
 
 
 def arguments_of(mcmc: MCMC) -> tuple[tuple[object, ...], dict[str, Any]] | None:

@@ -4,7 +4,6 @@ import os
 from collections.abc import Sequence
 from concurrent.futures import Executor
 from dataclasses import replace
-from typing import Any
 
 from numpy.typing import ArrayLike
 from numpyro.infer import MCMC
@@ -125,16 +124,9 @@ def bag(
         growth = usual_growth(max_bootstraps, lambda run: BaggedFit.of(run, recipe))
     driver = Driver.of(progress, checkpoint, executor)
     plan = Plan.of(settings, Choice(plate, sites, prior_sites), resampling)
-    source, theirs = model, None
-    given: Any = data
-    if isinstance(source, MCMC):
-        model, given = mcmc.model_and_data(source, data)
-        labels: Any = {} if data is None else data
-        resampling = resampling.with_labels_from(given | dict(labels.items()))
-    problem, resampling = plan.problem(model, given, resampling, deterministic)
-    if isinstance(source, MCMC):
-        arguments = problem.as_numpyro("An MCMC"), resampling.over(problem.units)
-        mcmc.start_from(theirs := mcmc.fits_of(source, *arguments), *arguments)
+    function, given, resampling = mcmc.opened(model, data, resampling)
+    problem, resampling = plan.problem(function, given, resampling, deterministic)
+    theirs = mcmc.adopt(model, problem, resampling) if isinstance(model, MCMC) else None
     problem.start_at(init, seed)
     recipe = Recipe.of(problem, plan)
 

@@ -23,7 +23,7 @@ from bagjax.models.numpyro.influence import (
     obstacle_to_expansion,
     standardised,
 )
-from bagjax.models.numpyro.mcmc import fits_of, model_and_data
+from bagjax.models.numpyro.mcmc import fits_of, model_and_data, opened
 from bagjax.models.numpyro.problem import NumPyroProblem
 from bagjax.models.numpyro.rows import Choice
 from bagjax.models.numpyro.weighting import Method
@@ -128,9 +128,7 @@ def _posterior(
     driver: Driver,
     check: int,
 ) -> Preview:
-    model, own = model_and_data(source, data) if isinstance(source, MCMC) else (source, data)
-    if isinstance(source, MCMC):
-        resampling = resampling.with_labels_from(own | dict(data.items()))
+    model, own, resampling = opened(source, data, resampling)
     found, resampling = plan.problem(model, own, resampling)
     problem = _expandable(found)
     scheme = resampling.over(problem.units)
@@ -240,6 +238,10 @@ def _weights(
 
 def _expandable(found: ModelProblem) -> NumPyroProblem:
     problem = found.as_numpyro("A preview")
+    if problem.model.has_shared_states:
+        raise ValueError(
+            "The model's rows share a discrete site, whose jumps a preview cannot see. Bag it."
+        )
     apart = problem.likelihood_is_separable and problem.model.prior_is_separable
     if problem.model.method is Method.REPEAT and not apart:
         raise ValueError(

@@ -14,10 +14,12 @@ import pandas as pd
 import pytest
 from jax.nn import logsumexp
 from numpyro import deterministic, factor, handlers, plate, sample
+from numpyro.contrib.control_flow import scan
 from numpyro.infer.util import potential_energy
 
 from bagjax.core.resampling import Resampling
 from bagjax.inference.settings import Settings
+from bagjax.models.numpyro.pointwise.shared_states import PICK
 from bagjax.models.numpyro.restaged import Restaged
 from bagjax.models.numpyro.rows import Choice
 from bagjax.models.numpyro.structure import ModelStructure
@@ -223,6 +225,115 @@ def mixes_its_random_effects(y):
         sample("y", dist.Normal(level), obs=y)
 
 
+def rates():
+    return sample("early", dist.Exponential()), sample("late", dist.Exponential())
+
+
+def change_point_by_hand(year, y, **_):
+    early, late = rates()
+    terms = dist.Normal(jnp.where(year < np.arange(N)[:, None], early, late)).log_prob(y)
+    factor("y", logsumexp(terms.sum(1)) - np.log(N))
+
+
+@case({"year": np.arange(N), "y": Y}, change_point_by_hand)
+def has_a_change_point(year, y):
+    early, late = rates()
+    change = sample("change", dist.DiscreteUniform(0, N - 1))
+    with plate("years", len(y)):
+        sample(
+            "y", dist.Normal(deterministic("mean", jnp.where(year < change, early, late))), obs=y
+        )
+
+
+@case({"year": np.arange(N), "y": Y}, change_point_by_hand)
+def changes_at_a_row_number(y, **_):
+    early, late = rates()
+    change = sample("change", dist.Categorical(jnp.ones(len(y)) / len(y)))
+    sample("y", dist.Normal(jnp.where(jnp.arange(len(y)) < change, early, late)), obs=y)
+
+
+def slabs_by_hand(X, y, group, groups):
+    z = sample("z", dist.Normal(0, sample("sd", dist.HalfNormal())).expand([groups]))
+    beta = sample("beta", dist.ImproperUniform(dist.constraints.real, (3,), ()))
+    flags = np.array(list(np.ndindex(2, 2, 2)))
+    priors = dist.Bernoulli(0.3).log_prob(flags) + dist.Normal(0, 0.5 + flags).log_prob(beta)
+    terms = dist.Normal((flags * beta) @ X.T + z[group]).log_prob(y)
+    factor("y", logsumexp(priors.sum(1) + terms.sum(1)))
+
+
+SLABS = {"X": np.c_[X, W, X * W], "y": Y, "group": GROUP, "groups": 7}
+
+
+@case(SLABS, slabs_by_hand)
+@case(SLABS, slabs_by_hand, clusters="group")
+def has_spikes_and_slabs(X, y, group, groups):
+    z = sample("z", dist.Normal(0, sample("sd", dist.HalfNormal())).expand([groups]))
+    with plate("columns", 3):
+        flags = sample("flags", dist.Bernoulli(0.3))
+        beta = sample("beta", dist.Normal(0, 0.5 + flags))
+    sample("y", dist.Normal(X @ (flags * beta) + z[group]), obs=y)
+
+
+def switch_by_hand(x, y):
+    centred = sample("b", dist.Normal()) * (x - x.mean())
+    factor("y", logsumexp(dist.Normal(np.c_[[1, 0]] * centred).log_prob(y).sum(1)) - np.log(2))
+
+
+@case(LINE, switch_by_hand)
+def centres_in_one_state_only(x, y):
+    is_off = sample("is_off", dist.Bernoulli(0.5))
+    sample("y", dist.Normal((1 - is_off) * sample("b", dist.Normal()) * (x - x.mean())), obs=y)
+
+
+def chain():
+    moves = sample("moves", dist.Dirichlet(jnp.ones((2, 2))).to_event(1))
+    return moves, sample("mu", dist.Normal(jnp.array([-1.0, 1])).to_event(1))
+
+
+def every_path(y, length=3, first=None):
+    """Each series' density, summed over all its paths."""
+    (moves, mu), paths = chain(), np.array(list(np.ndindex(2, 2, 2, 2)))
+    start = np.log(first)[paths[:, 0]] if first else np.where(paths[:, 0], -np.inf, 0)
+    prior = start + jnp.log(moves[paths[:, :-1], paths[:, 1:]]).sum(1)
+    terms = dist.Normal(mu[paths[:, 1:]]).log_prob(y[:, None])
+    is_seen = np.arange(3) < np.reshape(length, (-1, 1, 1))
+    factor("y", logsumexp(prior + jnp.where(is_seen, terms, 0).sum(2), axis=1))
+
+
+SERIES = {"y": np.c_[X, Y, W]}
+
+
+@case(SERIES | {"length": 1 + np.arange(N) % 3}, every_path)
+def hides_a_markov_chain(y, length):
+    moves, mu = chain()
+
+    def step(carry, now):
+        state, time = carry
+        with plate("series", len(y), dim=-2), handlers.mask(mask=(time < length)[:, None]):
+            state = sample("state", dist.Categorical(moves[state]), infer={"enumerate": "parallel"})
+            with plate("channels", 1):
+                sample("y", dist.Normal(mu[state]), obs=now[:, None])
+        return (state, time + 1), None
+
+    scan(step, (jnp.zeros((len(y), 1), jnp.int32), 0), y.T)
+
+
+@case(SERIES, lambda y: every_path(y, first=[0.3, 0.7]))
+def draws_its_first_state(y):
+    moves, mu = chain()
+
+    def step(state, _):
+        with plate("series", len(y)):
+            state = sample("state", dist.Categorical(moves[state]))
+            sample("y", dist.Normal(deterministic("mean", mu[state])))
+        return state, state
+
+    with plate("series", len(y)):
+        first = sample("first", dist.Bernoulli(0.7))
+    with handlers.condition(data={"y": y.T}):
+        scan(step, first, None, 3)
+
+
 # Subsets
 
 
@@ -300,6 +411,24 @@ def sums_over_groups(x, y, group, groups):
     factor("total", dist.Laplace(line(x) + z[group]).log_prob(y).sum())
 
 
+@case({"x": X, "time": TIME}, slow=True)
+def counts_its_rows_beside_a_sum(x, time):
+    sd = sample("sd", dist.HalfNormal())
+    factor("y", -jnp.sum(((np.log(time) - line(x)) / sd) ** 2) / 2 - len(x) * jnp.log(sd))
+
+
+@case({"time": TIME, "died": DIED}, slow=True)
+def totals_the_censored_times(time, died):
+    rate = sample("rate", dist.Exponential())
+    sample("deaths", dist.Exponential(rate), obs=time[died])
+    factor("censored", -rate * time[~died].sum())
+
+
+@case({"died": 1 * DIED})
+def counts_its_successes(died):
+    sample("deaths", dist.Binomial(len(died), sample("p", dist.Beta(2, 2))), obs=died.sum())
+
+
 @case()
 def has_a_diagonal_covariance(x, y):
     sample("y", dist.MultivariateNormal(line(x), jnp.eye(len(y))), obs=y)
@@ -318,6 +447,12 @@ def correlates_counted_groups(x, y, group):
 @case(GROUPED | {"group": np.array(list("abcdefg"))[GROUP]}, slow=True, clusters="group")
 def numbers_its_groups(x, y, group):
     names, group = np.unique(group, return_inverse=True)
+    plain(x + sample("z", dist.Normal().expand([len(names)]))[group], y)
+
+
+@case(GROUPED, slow=True, clusters="group")
+def numbers_its_groups_as_they_appear(x, y, group):
+    group, names = pd.factorize(group)
     plain(x + sample("z", dist.Normal().expand([len(names)]))[group], y)
 
 
@@ -438,7 +573,7 @@ def test_a_replicate_is_the_model_on_resampled_rows(name):
             arguments = jax.device_put((density.data("float64"), density.weights(counts)))
             found = jax.jit(lambda at, given=arguments: density.potential(*given)(at))
             shapes = latent_shapes(twin, physical)
-            assert shapes.keys() == density.shapes.keys()
+            assert shapes.keys() == density.shapes.keys() - {PICK}
             expected = jax.jit(lambda at, data=physical: potential_energy(twin, (), data, at))
             gaps = []
             for _ in range(3):
@@ -447,7 +582,8 @@ def test_a_replicate_is_the_model_on_resampled_rows(name):
                     k: np.pad(v, [(0, n) for n in np.subtract(density.shapes[k], v.shape)] or 0)
                     for k, v in point.items()
                 }
-                gaps.append(float(found(density.flatten(padded)) - expected(point)))
+                position = density.flatten(padded | {PICK: np.zeros(())})
+                gaps.append(float(found(position) - expected(point)))
         # All that may differ is a standard normal's constant for each coordinate of padding.
         spare = density.dimension - sum(each.size for each in point.values())
         np.testing.assert_allclose(gaps, spare * np.log(2 * np.pi) / 2, atol=1e-8)

@@ -119,6 +119,99 @@ def test_enumerated_evidence_and_prediction():
         average({"mixed": contaminated, "other": (normal, {"y": Y + 1})}, {"y": Y})
 
 
+def change_point(year, y=None):
+    means = sample("means", dist.Normal(0, 3).expand([2]))
+    change = sample("change", dist.DiscreteUniform(0, 29))
+    sample("y", dist.Normal(deterministic("mean", means[1 * (year >= change)])), obs=y)
+
+
+STEP = {"year": np.arange(30), "y": (Y - X)[:30] + 1.5 * (np.arange(30) >= 12)}
+
+
+def exact_change_point(counts):
+    """Shaped (replicate, change): the log joint density; and, for each side, a mean and its sd."""
+    is_late = STEP["year"] >= np.arange(30)[:, None]
+    sides = counts[:, None, None] * np.stack([~is_late, is_late], 1)
+    precision, total = sides.sum(-1) + 1 / 9, sides @ STEP["y"]
+    logs = (total**2 / precision - np.log(9 * precision)).sum(-1) / 2 - np.log(30)
+    return logs + counts @ stats.norm.logpdf(STEP["y"])[:, None], total / precision, precision**-0.5
+
+
+def assert_exact_change_point(draws, counts):
+    logs, mean, sd = exact_change_point(counts)
+    change, runs = draws["change"].astype(int), np.arange(len(counts))[:, None]
+    chances = special.softmax(logs, 1)
+    below = (chances.cumsum(1) - chances)[runs, change]
+    spread = below + chances[runs, change] * np.random.default_rng(0).random(change.shape)
+    assert_replicates_are_exact(stats.norm.ppf(spread))
+    assert_replicates_are_exact((draws["means"] - mean[runs, change]) / sd[runs, change])
+
+
+@pytest.mark.long
+def test_a_change_point_is_drawn_predicted_from_and_summed_in_the_evidence():
+    def constant(y):
+        sample("y", dist.Normal(sample("mean", dist.Normal(0, 3))), obs=y)
+
+    found = average(
+        {"step": change_point, "flat": constant}, STEP, bootstrap_size="N", num_bootstraps=40
+    )
+    exact = special.logsumexp(exact_change_point(found.counts)[0], 1)
+    errors = np.asarray(found.log_evidence)[:, 0] - exact
+    assert (np.abs(errors) < 0.01 + 5 * np.asarray(found.log_evidence_error)[:, 0]).all()
+
+    fit = bag(change_point, STEP, num_bootstraps=100)
+    assert list(fit.draws) == ["means", "change", "mean"]
+    assert_exact_change_point(fit.draws, fit.counts)
+    new = {"year": np.array([10, 14, 40])}
+    is_late = new["year"] >= fit.draws["change"][..., None]
+    mean = np.take_along_axis(fit.draws["means"], 1 * is_late, -1)
+    np.testing.assert_allclose(fit.draws["mean"][..., [10, 14]], mean[..., :2])
+    assert_standard_normal(fit.predict(new).draws["y"] - mean)
+    expected = np.log(stats.norm.pdf(1, mean).mean((0, 1)))
+    np.testing.assert_allclose(fit.log_predictive_density(new | {"y": np.ones(3)}), expected)
+
+
+@pytest.mark.long
+def test_a_lone_markov_chain_is_resampled_in_blocks_of_its_filter():
+    moves = np.array([[0.9, 0.1], [0.3, 0.7]])
+
+    def model(y):
+        gap = sample("gap", dist.Normal(0, 3))
+
+        def step(state, now):
+            state = sample("state", dist.Categorical(jnp.asarray(moves)[state]))
+            return state, sample("y", dist.Normal(gap * state), obs=now)
+
+        scan(step, 0, y)
+
+    with pytest.raises(ValueError, match="pass block_length="):
+        bag(model, {"y": STEP["y"]})
+    fit = bag(model, {"y": STEP["y"]}, block_length=3, num_bootstraps=100)
+    grid = np.linspace(-12, 12, 4801)
+    belief, terms = np.tile([1.0, 0], (len(grid), 1)), []
+    for now in STEP["y"]:
+        joint = belief @ moves * stats.norm.pdf(now, np.outer(grid, [0, 1]))
+        belief = joint / joint.sum(1, keepdims=True)
+        terms.append(np.log(joint.sum(1)))
+    chances = special.softmax(fit.counts @ terms + stats.norm.logpdf(grid, 0, 3), 1)
+    below = chances.cumsum(1) - chances / 2
+    quantiles = [
+        np.interp(*each) for each in zip(fit.draws["gap"], [grid] * 100, below, strict=True)
+    ]
+    assert_replicates_are_exact(stats.norm.ppf(quantiles))
+    drawn = fit.predict(sites="state").draws["state"][..., 0]
+    assert abs(drawn.mean() - 0.1) < 4 * 0.3 / drawn.size**0.5
+
+
+@pytest.mark.long
+def test_a_total_that_numpy_sums_follows_each_replicate():
+    time, died = np.exp(X / 4), Y > 2
+    fit = bag(written.totals_the_censored_times, (time, died), block_length=2, num_bootstraps=100)
+    shape, rate = 1 + fit.counts @ died, 1 + fit.counts @ time
+    chances = stats.gamma.cdf(fit.draws["rate"], shape[:, None], scale=1 / rate[:, None])
+    assert_replicates_are_exact(stats.norm.ppf(chances))
+
+
 @pytest.mark.long
 def test_subsets_are_resampled_together_and_score_new_rows():
     def model(time, died):

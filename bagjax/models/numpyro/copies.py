@@ -80,7 +80,7 @@ class Copies(NumPyroDensity):
 
     def evaluate(self, point: Arrays, weights: RowWeights) -> tuple[Evaluation, np.ndarray | None]:
         arrays = self._relabelled(self.model.traced, weights, take_rows)
-        return self.resized.evaluate(point, arrays), weights.weight
+        return self.evaluated(point, arrays, weights.weight), weights.weight
 
     def _relabelled(self, arrays: dict, weights: RowWeights, take: Callable[..., dict]) -> dict:
         """A replicate's arrays, by the host's way to `take` rows or by the device's."""

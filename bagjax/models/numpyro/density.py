@@ -20,6 +20,7 @@ from bagjax.core.problem import Arrays
 from bagjax.core.schemes import Scheme, Units
 from bagjax.inference.density import Cost, DeviceArrays, Potential, WeightedDensity
 from bagjax.models.numpyro.binding import BoundModel, Evaluation
+from bagjax.models.numpyro.pointwise.shared_states import COUNTS
 from bagjax.models.numpyro.sites import Axes, EditSamples
 from bagjax.models.numpyro.starts import random_starts
 from bagjax.models.numpyro.weighting import Method, WeightedModel
@@ -161,7 +162,7 @@ class NumPyroDensity(WeightedDensity[RowWeights]):
         """Minus the log density as a function of position, from the first `rows` selected rows."""
         index, weight, labels = jax.tree.map(lambda a: a[:rows], weights[:3])
         taken = self.take(data, RowWeights(index, weight, labels, *weights[3:]))
-        model, constant = self.resized.function, self.resized.constant
+        model, constant = self.resized.function, self.resized.constant | self._counts(weight)
         if rows is not None:
             constant = constant | dict.fromkeys(self.model.sizes or (), rows)
         if weight is not None:
@@ -188,13 +189,35 @@ class NumPyroDensity(WeightedDensity[RowWeights]):
         by_row = weights.weight
         if weights.index is not None:
             by_row = np.bincount(weights.index, by_row, self.num_rows)
-        return self.resized.evaluate(point), by_row
+        return self.evaluated(point, self.resized.traced, by_row), by_row
+
+    def evaluated(self, point: Arrays, arrays: Arrays, weight: np.ndarray | None) -> Evaluation:
+        if not self.model.has_shared_states:
+            return self.resized.evaluate(point, arrays)
+        counts = np.ones(self.num_rows) if weight is None else weight.astype(float)
+        return self._with_counts.evaluate(point, arrays | {COUNTS: counts})
+
+    @cached_property
+    def _with_counts(self) -> BoundModel:
+        model = self.resized
+        traced = model.traced | {COUNTS: np.ones(self.num_rows)}
+        return BoundModel(model.function, traced, model.constant, model.sites, [])
+
+    def _counts(self, weight: jax.Array | None) -> DeviceArrays:
+        """The argument of a model that must be told its rows' weights."""
+        if not self.model.has_shared_states:
+            return {}
+        return {COUNTS: jnp.asarray(1 if weight is None else weight, float)}
 
     def constrain(
         self, data: DeviceArrays, weights: RowWeights, names: tuple[str, ...]
     ) -> Callable[[jax.Array], list[jax.Array]]:
         # Unless rows are repeated, deterministic sites use the original ones in every replicate.
         taken = self.take(data, weights) if self.method is Method.REPEAT else data
+        weight = weights.weight
+        if self.method is Method.GATHER:
+            weight = jnp.bincount(weights.index, weight, length=self.num_rows)
+        taken = taken | self._counts(weight)
 
         def values(position: jax.Array) -> list[jax.Array]:
             trace = self.resized.trace_at(self.unflatten(position), taken)

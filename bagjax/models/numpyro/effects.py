@@ -189,8 +189,9 @@ class _Search:
                 for first in (0, 1) if is_whole else ():
                     if first <= labels.min() and labels.max() < length + first:
                         yield Lookup(entry, first, parent, labels.astype(int) - first)
-                if not model.traced:  # It may number the labels itself, in their order.
-                    levels, distinct = pd.factorize(labels, sort=True)
+                # It may number the labels itself: in their order, or as they appear.
+                for sort in () if model.traced else (True, False):
+                    levels, distinct = pd.factorize(labels, sort=sort)
                     if len(distinct) == length and levels.min() == 0:
                         yield Lookup(entry, 0, parent, levels)
 

@@ -52,7 +52,9 @@ def forward_trace(
             drawn = site["fn"].sample(own, site["kwargs"].get("sample_shape") or ())
             return lax.dynamic_update_slice(drawn, values[name], [0] * len(shape))
         if name in values:
-            return values[name]
+            return (
+                values[name].astype(int) if model.sites.latent[name].is_discrete else values[name]
+            )
         is_flat = model.sites.latent[name].is_flat
         return jnp.full(site["fn"].shape(), jnp.nan) if is_flat else None
 

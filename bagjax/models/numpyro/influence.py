@@ -117,6 +117,8 @@ def scores(
 
 def obstacle_to_expansion(density: NumPyroDensity) -> str | None:
     """Why the model's evidence cannot be expanded in the counts, if it cannot."""
+    if density.model.has_shared_states:
+        return "its rows share a discrete site"
     if density.own_latents:
         return "its units have effects of their own"
     is_small = affordable({"": density.dimension}, density.num_units)

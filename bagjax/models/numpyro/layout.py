@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable, Sequence
 
 import numpy as np
+import pandas as pd
 
 from bagjax.core.schemes import Scheme, Units
 from bagjax.models.numpyro.density import RowWeights, padded
@@ -53,6 +54,18 @@ def lay_out(
             new = place.take(firsts[lookup.levels[source]] + copy, mode="clip") + lookup.first
             (labels if lookup.parent is None else level_labels)[entry] = new.astype(np.int32)
     return RowWeights(rows[0], rows[2], labels, [each[0] for each in levels], level_labels)
+
+
+def as_they_appear(rows: RowWeights, effects: Sequence[RandomEffects]) -> RowWeights:
+    """The same replicate, with its levels in the order of their first rows, as a model may number
+    them. Nested levels stay as they are."""
+    labels, sources = dict(rows.labels), list(rows.sources)
+    for place, effect in enumerate(() if rows.level_labels else effects):
+        for entry, lookup in effect.lookups.items():
+            levels, order = pd.factorize(rows.labels[entry] - lookup.first)
+            if len(order) == len(sources[place]):
+                labels[entry], sources[place] = levels + lookup.first, rows.sources[place][order]
+    return rows._replace(labels=labels, sources=sources)
 
 
 def capacity(scheme: Scheme, amounts: np.ndarray, extra: int = 0) -> tuple[int, bool]:

@@ -14,6 +14,7 @@ from bagjax._compat.numpyro_internals import arguments_of
 from bagjax.common.checks import listing
 from bagjax.core.execute import stack
 from bagjax.core.problem import Fits
+from bagjax.core.resampling import Resampling
 from bagjax.core.schemes import Scheme, random_stream
 from bagjax.inference import bridge
 from bagjax.inference.density import DeviceArrays
@@ -22,7 +23,9 @@ from bagjax.inference.nuts.standard import DISAGREE, disagree
 from bagjax.inference.placement import Programs
 from bagjax.models.numpyro.forward import OverDraws
 from bagjax.models.numpyro.inputs import by_name
+from bagjax.models.numpyro.pointwise.shared_states import PICK
 from bagjax.models.numpyro.problem import NumPyroProblem
+from bagjax.models.problem import ModelProblem
 from bagjax.models.templates import Data
 from bagjax.stats.diagnostics import mixing
 
@@ -33,11 +36,15 @@ def fits_of(mcmc: MCMC, problem: NumPyroProblem, scheme: Scheme) -> Fits:
     """Its chains as a standard fit, with their checks, and their evidence if that is wanted."""
     draws = {k: np.asarray(v) for k, v in mcmc.get_samples(group_by_chain=True).items()}
     density, model = problem.densities(scheme)[0], problem.model
+    chains, length = next(iter(draws.values())).shape[:2]
+    if model.has_shared_states:
+        draws[PICK] = np.random.Generator(random_stream(scheme.seed, "init", 1)).normal(
+            size=(chains, length)
+        )
     shapes = {name: values.shape[2:] for name, values in draws.items()}
     if odd := [k for k in density.shapes if shapes.get(k) != model.sites.reported[k]]:
         raise ValueError(f"The MCMC has no draws of site {listing(odd)}. Run it on this model.")
     latent = {name: np.concatenate(draws[name]) for name in density.shapes}
-    chains, length = next(iter(draws.values())).shape[:2]
     if chains * length < _FEWEST_DRAWS:
         raise ValueError(f"The MCMC has {chains * length} draws. Take {_FEWEST_DRAWS} or more.")
 
@@ -48,6 +55,15 @@ def fits_of(mcmc: MCMC, problem: NumPyroProblem, scheme: Scheme) -> Fits:
     over_draws = OverDraws(flat, density.dimension)
     unconstrained = over_draws.joined(latent, np.arange(chains * length), model.traced)
     positions = unconstrained.reshape(chains, length, -1)
+    if lacking := tuple(k for k in problem.kept if k not in draws and model.has_shared_states):
+        weights = density.weights(np.ones(density.num_units, int))
+        states = OverDraws(
+            lambda arrays, _, at: density.constrain(arrays, weights, lacking)(at[""]),
+            model.sites.num_values(),
+        ).joined({"": unconstrained}, np.arange(chains * length), model.traced)
+        draws |= {
+            k: v.reshape(chains, length, *v.shape[1:]) for k, v in zip(lacking, states, strict=True)
+        }
     diverging = np.asarray(mcmc.get_extra_fields(True).get("diverging", np.zeros((chains, 1))))
     faults = {
         "divergences": diverges_too_often(diverging.sum(1), np.full(chains, length), length),
@@ -63,8 +79,10 @@ def fits_of(mcmc: MCMC, problem: NumPyroProblem, scheme: Scheme) -> Fits:
     return fits._replace(log_evidence=log, log_evidence_error=error)
 
 
-def start_from(fits: Fits, problem: NumPyroProblem, scheme: Scheme) -> None:
-    """Have the problem's own chains, which tune its sampler, begin at some of an MCMC's draws."""
+def adopt(mcmc: MCMC, found: ModelProblem, resampling: Resampling) -> Fits:
+    """Its fits. The problem's own chains, which tune its sampler, will begin at some of them."""
+    problem = found.as_numpyro("An MCMC")
+    fits = fits_of(mcmc, problem, scheme := resampling.over(problem.units))
     if lacking := [name for name in problem.kept if name not in fits.values]:
         raise ValueError(
             f"The MCMC has no draws of site {listing(lacking)}. Name those that it has in "
@@ -74,6 +92,16 @@ def start_from(fits: Fits, problem: NumPyroProblem, scheme: Scheme) -> None:
     some = draws[np.linspace(len(draws) - 1, 0, problem.settings.num_chains, False).astype(int)]
     problem.starts = stack([*map(problem.densities(scheme)[0].unflatten, some)])
     problem.starts_are_draws = True
+    return fits
+
+
+def opened(source: Any, data: Any, resampling: Resampling) -> tuple[Any, Any, Resampling]:
+    """A model and its data as they are; or an MCMC's, with labels from those or from `data`."""
+    if not isinstance(source, MCMC):
+        return source, data, resampling
+    model, own = model_and_data(source, data)
+    labels = {} if data is None else dict(data.items())
+    return model, own, resampling.with_labels_from(own | labels)
 
 
 def model_and_data(mcmc: MCMC, data: Data | None) -> tuple[Callable, dict[str, object]]:

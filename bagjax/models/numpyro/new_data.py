@@ -40,6 +40,7 @@ class NewData:
     binding: BoundModel  #: On the new ones.
     fresh: frozenset[str]  #: Latent sites that new units draw from their prior.
     centred: frozenset[str]  #: Effects that are set to zero.
+    discrete: frozenset[str]  #: Sites that the fit has no draws of. They come from their priors.
     absent: frozenset[str]  #: Data entries that were left out, and hold placeholders.
     lead: Lead  #: Any fitted rows that `binding` has before the new ones.
 
@@ -76,7 +77,8 @@ class NewData:
             inputs = read_inputs(function, given)
         binding = bind(inputs)[0 if model.traced else -1]
         absent -= _needless_labels(model, centred, absent)
-        new = cls(model, binding, fresh, centred, absent, lead)
+        discrete = frozenset(k for k, site in model.sites.latent.items() if site.is_discrete)
+        new = cls(model, binding, fresh, centred, discrete.difference(problem.kept), absent, lead)
         for name in new.added & new.fitted_latents if lead.num_rows else ():
             refuse_renumbering(model, given, name, name in effects)
         new._refuse_flat_imputations()
@@ -89,11 +91,6 @@ class NewData:
     def fitted_latents(self) -> frozenset[str]:
         """The sites whose values come from the posterior."""
         return frozenset(self.model.sites.latent) - self.fresh - self.centred - self.discrete
-
-    @property
-    def discrete(self) -> frozenset[str]:
-        """The sites that the fit summed out. They are drawn from their priors."""
-        return frozenset(k for k, site in self.model.sites.latent.items() if site.is_discrete)
 
     @property
     def added(self) -> frozenset[str]:

@@ -25,8 +25,7 @@ from bagjax.common.checks import Unsupported, listing
 from bagjax.core.problem import Arrays
 from bagjax.inference.density import DeviceArrays
 from bagjax.models.numpyro.binding import close
-from bagjax.models.numpyro.pointwise.enumeration import PRIOR_OF
-from bagjax.models.numpyro.sites import layers
+from bagjax.models.numpyro.sites import is_prior, layers
 from bagjax.models.numpyro.weighting import WeightedModel
 from bagjax.models.templates import Built
 
@@ -42,7 +41,7 @@ def check_prior(model: WeightedModel, prior_sites: Sequence[str] | None) -> list
         named = name == prior_sites or name in (prior_sites or ())
         held = name not in model.rows.sites and (site.is_factor or named or not site.observes)
         is_penalty = site.is_factor and model.traced and not site.reads
-        if held or (is_penalty and not name.startswith(PRIOR_OF)):
+        if (held or is_penalty) and not is_prior(name):
             raise Unsupported(
                 f"Site {name!r} is a penalty or a soft constraint, which leaves the prior "
                 f"unnormalised. {_WHY} Build it into the distribution of a latent site."

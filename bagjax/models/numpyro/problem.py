@@ -21,16 +21,13 @@ from bagjax.inference.replicates import Replicates
 from bagjax.inference.short.trial import SCOUTED, TRIAL
 from bagjax.models.grouping import GroupingFactor
 from bagjax.models.numpyro import float32, forward, influence
-from bagjax.models.numpyro.binding import BoundModel
 from bagjax.models.numpyro.copies import densities
 from bagjax.models.numpyro.density import NumPyroDensity
 from bagjax.models.numpyro.effects import RandomEffects, own_latents
 from bagjax.models.numpyro.observed_groups import ObservedGroups
-from bagjax.models.numpyro.pointwise.terms import Merged, as_written
 from bagjax.models.numpyro.reparametrised import POSITION, NonCentred, Reparametrised
 from bagjax.models.numpyro.restaged import Restaged
-from bagjax.models.numpyro.rows import Rows
-from bagjax.models.numpyro.sites import axes_of_length
+from bagjax.models.numpyro.sites import parts_of
 from bagjax.models.numpyro.starts import users_starts
 from bagjax.models.numpyro.statistics import Statistics
 from bagjax.models.numpyro.weighting import Method, WeightedModel
@@ -142,7 +139,7 @@ class NumPyroProblem(ModelProblem):
         return fits
 
     def missing_effects(self, draws: Arrays, standard: Arrays, scheme: Scheme) -> Fits | None:
-        if self.own_latents <= draws.keys():
+        if self.own_latents <= draws.keys() or self.model.has_shared_states:
             return None
         some = {name: np.concatenate(standard[name])[::100] for name in self.model.sites.latent}
         count, rng = len(next(iter(some.values()))), np.random.default_rng(0)
@@ -171,7 +168,7 @@ class NumPyroProblem(ModelProblem):
                 k: np.zeros((*v.shape[2:], count)) for k, v in given.items() if k not in shared
             }
             return frozen._effects(given, standard | at_whole, scheme, indices, progress)
-        if not self.likelihood_is_separable:
+        if not self.likelihood_is_separable or self.model.has_shared_states:
             return None
         if self._groups is None:
             names = tuple(name for name in self.kept if name not in shared)
@@ -196,21 +193,10 @@ class NumPyroProblem(ModelProblem):
             for name, values in found.items()
         }
 
-    def as_written(self) -> "NumPyroProblem":
-        """With any sites that were merged into factors as they were, so that they can be drawn."""
-        model = self.model
-        if not isinstance(model.function, Merged):
-            return self
-        bound = BoundModel.of(as_written(model.function), model.traced, model.constant)
-        observed, count = bound.sites.observed, model.rows.count
-        names = [
-            part for name in model.rows.sites for part in name.split(" + ") if part in observed
-        ]
-        shapes = {name: observed[name].shape for name in names}
-        axes = dict.fromkeys(names, 0) | axes_of_length(count, shapes)
-        inputs = replace(model.inputs, function=bound.function)
-        written = replace(model, **vars(bound), inputs=inputs, rows=Rows(count, axes))
-        return self._with(written, self.likelihood_is_separable)
+    def with_model(self, edit: Callable[[WeightedModel], WeightedModel]) -> "NumPyroProblem":
+        """`edit` is one of those in `unmerged`."""
+        model = edit(self.model)
+        return self if model is self.model else self._with(model, self.likelihood_is_separable)
 
     @cached_property
     def _frozen(self) -> tuple[Statistics, "NumPyroProblem"] | None:
@@ -304,11 +290,7 @@ class NumPyroProblem(ModelProblem):
         built = original if isinstance(original, Built) else None
         own, parents, computed = self.own_latents, model.sites.parents, model.sites.computed
         return Facts(
-            [
-                part
-                for name in model.rows.sites
-                for part in ([name] if built else name.split(" + "))
-            ],
+            [part for name in model.rows.sites for part in ([name] if built else parts_of(name))],
             sorted(self.group_effects | self.own_latents),
             model.may_be_mixture,
             model.point,
@@ -335,6 +317,8 @@ class NumPyroProblem(ModelProblem):
     def scores(self, scheme: Scheme, standard: Fits) -> tuple[list[str], np.ndarray] | None:
         draws = {k: standard.values[k] for k in self.shared(scheme) if k in self.model.sites.latent}
         whole, _ = self.densities(scheme)
+        if self.model.has_shared_states:
+            return None
         if not (self._scores and self._scores[0] is standard.values):
             spent = int(np.sum(standard.statistics.get("gradients", 0)))
             found = influence.scores(whole, self.effects, standard.unconstrained, draws, spent)

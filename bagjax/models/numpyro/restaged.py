@@ -193,6 +193,12 @@ class Restaged(NumPyroDensity):
 def restaged(
     model: WeightedModel, units: Units, effects: list[RandomEffects], scheme: Scheme
 ) -> Restaged:
+    if model.has_shared_states:
+        raise Unsupported(
+            "The model has a discrete site that all rows share, and its code must be run on each "
+            "bootstrap data set, which cannot be done together. Count its groups and compute its "
+            "statistics before the model, and pass them in data."
+        )
     own = own_latents(model, effects)
     counted = [model.size_arguments(e.num_levels, model.sizes or ())[-1] for e in effects]
     for level_sizes in (counted, [each[:0] for each in counted]):
@@ -247,7 +253,8 @@ def _checked(density: Restaged, scheme: Scheme) -> Restaged:
         return all(close(v, given[k][tuple(map(slice, v.shape))]) for k, v in expected.items())
 
     rows = data_sets.lay_out(counts)
-    part, other = exactly(rows), exactly(data_sets.lay_out(counts, layout.shuffled))
+    shuffled = layout.as_they_appear(data_sets.lay_out(counts, layout.shuffled), data_sets.effects)
+    part, other = exactly(rows), exactly(shuffled)
     expected = take_rows(whole.log_probs, model.rows.sites, rows.index)
     alone = all(close(expected[name], part.log_probs[name]) for name in model.rows.sites)
     alone &= has_same_priors(part, data_sets.sources(rows))

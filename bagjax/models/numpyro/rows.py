@@ -8,7 +8,7 @@ import numpy as np
 
 from bagjax.common.checks import Unsupported, listing, names_among, one_of
 from bagjax.core.problem import Arrays
-from bagjax.models.numpyro.sites import Observed, Sites
+from bagjax.models.numpyro.sites import Observed, Sites, parts_of
 
 _CHOOSE = (
     "Name the sites that share the rows to resample with sites=[...] or plate=..., or name "
@@ -48,13 +48,7 @@ def find_rows(sites: Sites, choice: Choice) -> Rows:
         # A lone number is a penalty or a soft constraint only if it has nothing to do with data.
         is_data = choice.sites or (site.reads and not site.restates)
         if axes[name] is None and (is_data or set(axes.values()) == {None}):
-            raise Unsupported(
-                f"Site {name!r} gives one log-probability for all its data, which could not be "
-                "split into a term for each row. If the rows are independent, leave out the sum "
-                "over them. If it ties them together, as a Gaussian process does, a row cannot be "
-                "copied: use a basis with far fewer functions than rows. If it is part of the "
-                f"prior, pass prior_sites=[{name!r}]."
-            )
+            raise unsplit(name)
     weighted = {name: axis for name, axis in axes.items() if axis is not None}
     counts = {name: chosen[name].shape[axis] for name, axis in weighted.items()}
     if choice.sites is None:
@@ -73,6 +67,15 @@ def find_rows(sites: Sites, choice: Choice) -> Rows:
     return rows
 
 
+def unsplit(name: str) -> Unsupported:
+    return Unsupported(
+        f"Site {name!r} gives one log-probability for all its data, which could not be split into "
+        "a term for each row. If the rows are independent, leave out the sum over them. If it ties "
+        "them together, as a Gaussian process does, a row cannot be copied: use a basis with far "
+        f"fewer functions than rows. If it is part of the prior, pass prior_sites=[{name!r}]."
+    )
+
+
 def candidates(observed: dict[str, Observed], choice: Choice) -> dict[str, Observed]:
     """The sites that the keywords leave to be weighted."""
     if not observed:
@@ -82,7 +85,7 @@ def candidates(observed: dict[str, Observed], choice: Choice) -> dict[str, Obser
         )
     names = list(observed)
     # Sites that have been merged still go by their own names.
-    known = {part: name for name in observed for part in (name, *name.split(" + "))}
+    known = {part: name for name in observed for part in (name, *parts_of(name))}
     if choice.sites is not None:
         names = [known[each] for each in names_among("sites", choice.sites, known)]
     if choice.prior_sites is not None:

@@ -28,6 +28,7 @@ from bagjax.inference.density import DeviceArrays
 Shape = tuple[int, ...]
 #: By name, the axis along which each array has its rows, or its levels.
 Axes = dict[str, int]
+_PRIOR_OF = "(prior of "
 _LOCATION_SCALE = dist.Normal, dist.LogNormal, dist.StudentT, dist.Cauchy, dist.Laplace
 
 
@@ -42,6 +43,8 @@ class Latent:
     is_centred: bool = False
     is_flat: bool = False  #: Whether its prior is improper.
     is_discrete: bool = False  #: If so, `pointwise` sums it out before anything samples.
+    is_in_control_flow: bool = False
+    plates: frozenset[str] = frozenset()
 
     @property
     def size(self) -> int:
@@ -68,6 +71,7 @@ class Observed:
     #: The latent sites that its observations are made from, as imputed ones are.
     holds: frozenset[str] = frozenset()
     has_to_event: bool = False
+    is_in_control_flow: bool = False
 
 
 @dataclass(frozen=True)
@@ -118,6 +122,24 @@ def emit(
     """A sample site, as if within these plates and a `scale`. `value` is None for a latent one."""
     with EditSamples(None, lambda site: site.update(cond_indep_stack=list(plates), scale=scale)):
         return numpyro.sample(name, prior, obs=value)
+
+
+def merged_name(names: Iterable[str]) -> str:
+    """Of the factor that stands for these observed sites."""
+    return " + ".join(names)
+
+
+def parts_of(name: str) -> list[str]:
+    return name.split(" + ")
+
+
+def prior_of(name: str) -> str:
+    """Of the factor that holds a latent site's prior, where the site itself cannot."""
+    return f"{_PRIOR_OF}{name})"
+
+
+def is_prior(name: str) -> bool:
+    return name.startswith(_PRIOR_OF)
 
 
 def family_of(name: str) -> str:
@@ -221,16 +243,22 @@ def find_sites(function: Callable, arrays: Arrays, constant: dict[str, object]) 
             restates = holds if flow.is_free_of_arrays(place) else frozenset()
             site = replace(site, observes=observes, holds=holds, restates=restates)
         observed[name] = replace(site, reads=flow.data([results[name]]))
-    in_likelihood = flow.sites(results[k] for k, site in observed.items() if not site.restates)
+    in_likelihood = flow.sites(
+        results[name]
+        for name, site in observed.items()
+        if not (site.restates or (is_prior(name) and not site.shape))
+    )
     for name, each in latent.items():
         priors = [name, *(k for k, site in observed.items() if site.restates == {name})]
         hyperparameters = flow.sites(place for k in priors for place in inputs[k]) - in_likelihood
         partners = {a if b == name else b for a, b in flow.products if name in (a, b)}
         smaller = [other for other in partners & latent.keys() if latent[other].size < each.size]
-        pooling = bool(hyperparameters), frozenset(smaller)
-        centred = name in scales and bool(flow.sites([scales[name]]))
-        latent[name] = Latent(
-            each.shape, flow.lookups.get(name), *pooling, centred, each.is_flat, each.is_discrete
+        latent[name] = replace(
+            each,
+            indexed_by=flow.lookups.get(name),
+            has_hyperparameters=bool(hyperparameters),
+            multipliers=frozenset(smaller),
+            is_centred=name in scales and bool(flow.sites([scales[name]])),
         )
     needs = {name: flow.data(places) for name, places in inputs.items()}
     for name, site in observed.items():  # A draw needs no mask that is made from its own gaps.
@@ -270,7 +298,11 @@ def _observed(site: dict[str, Any], shape: Shape) -> Observed:
         classes = range(int(bounds[0] or 0), int(bounds[1] or 0) + 1)
     facts = Unit in kinds, MaskedDistribution in kinds, mixture, bool(distribution.event_shape)
     found = Observed(shape, batch, plates, *facts, constant, bool(support.is_discrete), classes)
-    return replace(found, has_to_event=isinstance(distribution, dist.Independent))
+    return replace(
+        found,
+        has_to_event=isinstance(distribution, dist.Independent),
+        is_in_control_flow=is_in_control_flow(site),
+    )
 
 
 def layers(distribution: Distribution) -> Iterator[Distribution]:
@@ -307,13 +339,16 @@ def _latent(site: dict[str, Any]) -> Latent:
     prior, shape = site["fn"], jnp.shape(site["value"])
     if not prior.support.is_discrete:
         return Latent(biject_to(prior.support).inverse_shape(shape), is_flat=is_flat(prior))
-    if not prior.has_enumerate_support or is_in_control_flow(site):
+    if not prior.has_enumerate_support:
         raise Unsupported(
             f"Site {site['name']!r} is discrete and not observed, and its states cannot be listed. "
             "If it is data, pass its values as obs=. If it is latent, give it a Categorical prior "
-            "on a range of values; or, within a scan, sum it out yourself."
+            "on a range of values."
         )
-    return Latent(shape, is_discrete=True)
+    plates = frozenset(frame.name for frame in site["cond_indep_stack"])
+    return Latent(
+        shape, is_discrete=True, is_in_control_flow=is_in_control_flow(site), plates=plates
+    )
 
 
 def _refuse_subsampling(site: dict[str, Any]) -> None:

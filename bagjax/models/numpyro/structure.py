@@ -18,11 +18,12 @@ from bagjax.models.numpyro.inputs import read_inputs
 from bagjax.models.numpyro.missing import blaming_gaps, refuse_unhandled_gaps
 from bagjax.models.numpyro.observations import Observations
 from bagjax.models.numpyro.pointwise import pointwise
-from bagjax.models.numpyro.pointwise.enumeration import SummedOut
+from bagjax.models.numpyro.pointwise.shared_states import PICK, OverStates
 from bagjax.models.numpyro.priors import check_prior, refuse_interchangeable_components
 from bagjax.models.numpyro.problem import NumPyroProblem
 from bagjax.models.numpyro.rows import Choice, find_rows
 from bagjax.models.numpyro.sites import axes_of_length
+from bagjax.models.numpyro.unmerged import as_written
 from bagjax.models.numpyro.weighting import (
     WeightedModel,
     find_weighting,
@@ -94,10 +95,11 @@ class ModelStructure(Structure):
         unchecked = check_prior(problem.model, self.choice.prior_sites)
         refuse_interchangeable_components(problem.model)
         given = problem.model if patched is self else self.ways[0]
-        seen = problem.model
-        if isinstance(seen.function, SummedOut):
-            seen = problem.as_written().model
+        seen = as_written(problem.model)
+        if any(site.is_discrete for site in seen.sites.latent.values()):
             given = BoundModel.of(seen.function, given.traced, given.constant)
+        else:
+            seen = problem.model
         observations = Observations.of(seen, given)
         notes = []
         if unchecked:
@@ -164,7 +166,9 @@ class ModelStructure(Structure):
                 if self.num_rows not in shape or math.prod(shape) <= _MOST_ROW_VALUES
             ]
         shown = [*original.shown, *original.levels] if isinstance(original, Built) else ()
-        wanted = {*self.latent, *shown, *(named or ())}
+        function = self.inputs.function
+        states = function.given.states if isinstance(function, OverStates) else ()
+        wanted = {*self.latent, *states, *shown, *(named or ())} - {PICK}
         return tuple(k for k, each in self.sites.reported.items() if k in wanted and 0 not in each)
 
 

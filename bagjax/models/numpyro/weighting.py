@@ -29,8 +29,11 @@ from bagjax.models.numpyro.attribution import Share, Shares
 from bagjax.models.numpyro.binding import BoundModel, Evaluation, close, finite_points, take_rows
 from bagjax.models.numpyro.extremes import with_late_extremes
 from bagjax.models.numpyro.inputs import Inputs
+from bagjax.models.numpyro.pointwise.shared_states import OverStates
+from bagjax.models.numpyro.pointwise.terms import rewrite_in
+from bagjax.models.numpyro.pointwise.totals import InEqualShares
 from bagjax.models.numpyro.probes import Probe
-from bagjax.models.numpyro.rows import Choice, Rows, find_rows
+from bagjax.models.numpyro.rows import Choice, Rows, find_rows, unsplit
 from bagjax.models.numpyro.sites import Axes, axes_of_length
 
 #: The model on some rows, as a function of a point; None if its latents change shape there.
@@ -72,6 +75,11 @@ class WeightedModel(BoundModel):
         return self.likelihood_is_separable and self.prior_is_separable
 
     @property
+    def has_shared_states(self) -> bool:
+        """If so it must be told its counts, and its rows' terms are not their log-likelihoods."""
+        return isinstance(self.function, OverStates)
+
+    @property
     def may_be_mixture(self) -> bool:
         """A likelihood that is written by hand, as a factor, may be one."""
         sites = [self.sites.observed[name] for name in self.rows.sites]
@@ -85,6 +93,10 @@ def find_weighting(
     trial, meant = _Trial(ways[0], choice, inputs), ways[-1]
     if len(ways) > 1 and not trial.means_the_same_as(meant):
         trial = _Trial(meant, choice, inputs)
+    if totals := rewrite_in(meant.function, InEqualShares):
+        if found := trial.repeat() or trial.restage(user_chose=False):
+            return found
+        raise unsplit(totals.names[0])
     user_chose = ordered or choice.sites is not None or choice.prior_sites is not None
     return (
         trial.gather() or trial.repeat() or trial.restage(user_chose) or trial.in_place(user_chose)
@@ -209,13 +221,12 @@ class _Trial:
             return lambda point: selected.evaluate(moved(point, rows))
 
         # All the rows and some more, so that none of its levels or kinds of row is lacking.
-        rows = self.rng.permutation(
-            np.append(np.arange(count), self.rng.choice(self.units, count // 2))
-        )
-        longer, sites = on(rows), self.whole[0].log_probs.keys()
-        apart = (
-            self._agrees(longer, rows, sites=self.rows.sites) and self._early_rows_ignore_late_ones
-        )
+        in_order = np.append(np.arange(count), self.rng.choice(self.units, count // 2))
+        # A model that numbers its labels as they appear agrees only in their first order.
+        for rows in (self.rng.permutation(in_order), in_order):
+            if apart := self._agrees(longer := on(rows), rows, sites=self.rows.sites):
+                break
+        apart, sites = apart and self._early_rows_ignore_late_ones, self.whole[0].log_probs.keys()
         others = sites - own.keys() - self.rows.sites.keys()
         free = self._agrees(longer, rows, sites=others) and all(
             close(self.whole[1].log_probs[name], found.log_probs[name])
@@ -271,8 +282,7 @@ class _Trial:
             f"The log-probabilities of site {self.failed_site!r} cannot be matched one to one with "
             f"rows of the data ({self.model.inputs.describe()}), so counts would not give the "
             "resampled data's posterior. For a time series, pass block_length=. Otherwise pass "
-            "every array with rows in data, and take the sizes of plates from their shapes. Number "
-            "labels beforehand, and not as they appear. To "
+            "every array with rows in data, and take the sizes of plates from their shapes. To "
             "multiply each log-probability by a count anyway, with all else computed from the "
             f"original data, pass sites={list(self.rows.sites)}."
         )

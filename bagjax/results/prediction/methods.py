@@ -9,7 +9,7 @@ import numpy as np
 import pandas as pd
 
 from bagjax.common.checks import listing, names_among, one_of, probability
-from bagjax.models.numpyro import predictive
+from bagjax.models.numpyro import predictive, unmerged
 from bagjax.models.numpyro.new_data import NewData
 from bagjax.models.numpyro.predictive import Predictor
 from bagjax.models.numpyro.problem import NumPyroProblem
@@ -151,8 +151,8 @@ class Predicting:
         ensemble = Ensemble.of(draws, log_weights, num_draws, seed, parameters)
         if groups is not None and one_of("groups", groups, ["known", "new", "none"]) != "known":
             _refuse_without_effects(problems, groups)
-        if purpose == "predict":
-            problems = [each.as_written() for each in problems]
+        edit = unmerged.as_written if purpose == "predict" else unmerged.given_states
+        problems = [each.with_model(edit) for each in problems]
         new = self._new_data(problems, data, groups)
         return ensemble.of_latents([each.fitted_latents for each in new]), new
 

@@ -21,10 +21,7 @@ from bagjax.models.numpyro.binding import BoundModel, mask_of
 from bagjax.models.numpyro.inputs import Inputs
 from bagjax.models.numpyro.pointwise.terms import Merged, Site, emit_terms, log_prob
 from bagjax.models.numpyro.rows import Choice
-from bagjax.models.numpyro.sites import layers
-
-#: How the name begins of a term for a continuous latent whose prior depends on discrete ones.
-PRIOR_OF = "(prior of "
+from bagjax.models.numpyro.sites import layers, prior_of
 
 
 class _Variable(NamedTuple):
@@ -65,13 +62,8 @@ class SummedOut(Merged):
 
     def _without(self, variable: _Variable, terms: list[_Term], mask: Any) -> _Term:
         others = frozenset().union(*(term.variables for term in terms)) - {variable}
-        if not variable.plates or any(not each.plates <= variable.plates for each in others):
-            raise Unsupported(
-                f"Discrete site {variable.name!r} is shared by all the rows, so the sum over its "
-                "states does not split into terms for counts to multiply. If each row has its own, "
-                "put it in the rows' plate. Otherwise write a model for each state, and compare "
-                "them with bagjax.average."
-            )
+        if any(not each.plates <= variable.plates for each in others):
+            raise ValueError("its plates cross another discrete site's")
         kept = {plate.dim for plate in variable.plates}
         inner = tuple(axis for axis in range(-self.depth, 0) if axis not in kept)
         joint = reduce(jnp.add, (term.values.sum(inner, keepdims=True) for term in terms))
@@ -125,7 +117,7 @@ class _Enumerator(Messenger):
     def postprocess_message(self, site: Site) -> None:
         if site["type"] == "sample" and (prior := self._priors.get(site["name"])):
             values = log_prob(site | {"fn": prior}) - log_prob(site)
-            self._add(values, observed=(f"{PRIOR_OF}{site['name']})",))
+            self._add(values, observed=(prior_of(site["name"]),))
 
     def _enumerate(self, site: Site) -> None:
         states = site["fn"].enumerate_support(expand=False).reshape(-1)

@@ -33,7 +33,7 @@ from bagjax.models.numpyro.sites import Axes, EditSamples, axes_of_length
 
 
 def without_events(model: BoundModel, _: Inputs, choice: Choice) -> Callable | None:
-    names = [name for name in _totals(model, choice) if model.sites.observed[name].has_to_event]
+    names = [name for name in lone_sites(model, choice) if model.sites.observed[name].has_to_event]
 
     def edit(site: Site) -> None:
         while site["name"] in names and isinstance(site["fn"], dist.Independent):
@@ -77,7 +77,7 @@ class _RowByRow(Merged):
 
 def row_by_row(model: BoundModel, inputs: Inputs, choice: Choice) -> Callable | None:
     """None also where the totals do not add up, which `rows` then refuses."""
-    names = [name for name in _totals(model, choice) if model.sites.observed[name].reads]
+    names = [name for name in lone_sites(model, choice) if model.sites.observed[name].reads]
     read = frozenset().union(*(model.sites.observed[name].reads for name in names))
     if not names or (count := max(inputs.shapes[entry][0] for entry in read)) < 2:
         return None
@@ -109,7 +109,7 @@ def row_by_row(model: BoundModel, inputs: Inputs, choice: Choice) -> Callable | 
     return None
 
 
-def _totals(model: BoundModel, choice: Choice) -> list[str]:
+def lone_sites(model: BoundModel, choice: Choice) -> list[str]:
     """The sites with one log-probability, unless they are the prior's."""
     sites = candidates(model.sites.observed, choice)
     lone = {name: site for name, site in sites.items() if max(site.shape, default=1) == 1}

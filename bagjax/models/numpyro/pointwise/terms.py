@@ -6,10 +6,15 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import numpyro.distributions as dist
 from numpyro import handlers
+from numpyro.infer import init_to_feasible
 
-from bagjax.models.numpyro.sites import emit
+from bagjax._compat import runtime
+from bagjax.core.problem import Arrays
+from bagjax.models.numpyro.binding import BoundModel
+from bagjax.models.numpyro.sites import emit, merged_name
 
 Site = dict[str, Any]
 
@@ -24,9 +29,19 @@ class Merged:
         raise NotImplementedError
 
 
-def as_written(function: Callable[..., object]) -> Callable[..., object]:
-    """The model with its observed sites as distributions."""
-    return as_written(function.inner) if isinstance(function, Merged) else function
+def rewrite_in[Kind](function: Callable[..., object], kind: type[Kind]) -> Kind | None:
+    """The rewrite of this kind, among those that have merged a model's sites."""
+    if isinstance(function, kind):
+        return function
+    return rewrite_in(function.inner, kind) if isinstance(function, Merged) else None
+
+
+def supports(model: BoundModel, names: Collection[str]) -> Arrays:
+    """The values that these discrete sites can take, on the whole data."""
+    feasible = handlers.substitute(handlers.seed(model.run, 0), substitute_fn=init_to_feasible)
+    with runtime.TRACING, runtime.precision():
+        trace = handlers.trace(feasible).get_trace(jax.device_put(model.traced))
+        return {k: np.ravel(trace[k]["fn"].enumerate_support(expand=False)) for k in names}
 
 
 def run_hiding(function: Callable, data: dict[str, Any], names: Collection[str]) -> dict[str, Site]:
@@ -58,4 +73,4 @@ def emit_terms(
 ) -> None:
     """A factor in place of these sites."""
     factor = dist.Unit(terms) if unmasked is None else dist.Unit(terms).mask(unmasked)
-    emit(" + ".join(names), factor, jnp.zeros((*terms.shape, 0)), plates)
+    emit(merged_name(names), factor, jnp.zeros((*terms.shape, 0)), plates)
