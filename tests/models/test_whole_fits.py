@@ -4,6 +4,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import numpyro.distributions as dist
+import pandas as pd
 import pytest
 from numpyro import deterministic, handlers, plate, sample
 from numpyro.contrib.control_flow import scan
@@ -88,6 +89,37 @@ def test_predictions_use_the_statistics_of_each_replicate(by):
         expected = (Y - drawn["mean"]) @ np.eye(15)[GROUP] / (sizes + 1)
         assert_standard_normal((fit.draws["z"] - expected) * (sizes + 1) ** 0.5, bias=0.01)
         assert_standard_normal(drawn["y"] - drawn["mean"] - fit.draws["z"][..., GROUP])
+
+
+def features(x, other):
+    """What `rescaled` makes of new values of x, in a data set with the other ones."""
+    z = (np.log(x + 5) - np.log(other + 5).mean()) / np.log(other + 5).std(ddof=1)
+    return np.stack([np.full_like(z, other.max()), z, z**2], -1)
+
+
+@pytest.mark.parametrize("by", ["rows", pytest.param("clusters", marks=pytest.mark.long)])
+def test_predictions_use_what_pandas_computed_in_each_replicate(by):
+    def rescaled(x, y=None):
+        z = np.log(x + 5).pipe(lambda logs: (logs - logs.mean()) / logs.std()).to_numpy()
+        beta = sample("beta", dist.Normal(0, 10).expand([3]))
+        mean = beta[0] * x.max() + jnp.c_[z, z**2] @ beta[1:]
+        sample("y", dist.Normal(deterministic("mean", mean)), obs=y)
+
+    clusters = False if by == "rows" else GROUP
+    fit = bag(rescaled, {"x": pd.Series(X), "y": Y}, clusters=clusters, num_bootstraps=10)
+    data_sets = [X.repeat(each if by == "rows" else each[GROUP]) for each in fit.counts]
+    for new in (np.array([7.0]), np.array([0.0, 1, 30])):
+        for part, xs in ((fit, data_sets), (fit.standard, [X])):
+            expected = part.draws["beta"] @ np.array([features(new, each).T for each in xs])
+            found = part.predict({"x": pd.Series(new)}, sites="mean").draws["mean"]
+            np.testing.assert_allclose(found, expected, atol=1e-8)
+
+
+@pytest.mark.long
+def test_ranks_are_not_predicted_from():
+    fit = bag(lambda x, y: written.plain(stats.rankdata(x) / 60, y), (X, Y), num_bootstraps=2)
+    with pytest.raises(ValueError, match=r"cannot hold fixed.*Compute them before the model"):
+        fit.predict((np.array([1.0, 2]),))
 
 
 @pytest.mark.long

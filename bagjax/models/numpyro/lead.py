@@ -50,14 +50,18 @@ def with_lead(model: WeightedModel, data: dict[str, Any]) -> tuple[dict[str, Any
         sites = model.select(model.axes, rows, model.sizes).sites
     except Exception:  # They lack some other kind of row, which it may say with any error.
         rows, sites = np.arange(model.rows.count), model.sites
+    return after_fitted(model, rows, data), Lead(len(rows), sites)
+
+
+def after_fitted(model: WeightedModel, rows: np.ndarray, data: dict[str, Any]) -> dict[str, Any]:
+    """The data, with these fitted rows before their own."""
     lead, joined = take_rows(model.inputs.given, model.axes, rows), {}
     for name, axis in model.axes.items():
         if isinstance(first := lead[name], PANDAS):
             joined[name] = pd.concat([first, type(first)(data[name])], ignore_index=True)
         else:
             joined[name] = np.concatenate([first, data[name]], axis)
-    sizes = dict.fromkeys(model.sizes, np.shape(joined[name])[axis])
-    return data | joined | sizes, Lead(len(rows), sites)
+    return data | joined | dict.fromkeys(model.sizes or (), np.shape(joined[name])[axis])
 
 
 def refuse_renumbering(

@@ -27,6 +27,7 @@ from bagjax.models.numpyro.inputs import (
 from bagjax.models.numpyro.lead import Lead, refuse_renumbering, with_lead
 from bagjax.models.numpyro.problem import NumPyroProblem
 from bagjax.models.numpyro.recursions import running_free
+from bagjax.models.numpyro.rescalings import Unfixable
 from bagjax.models.numpyro.sites import Shape
 from bagjax.models.numpyro.weighting import WeightedModel
 from bagjax.models.templates import Built
@@ -51,11 +52,7 @@ class NewData:
         """`data` and `groups` are as for `predict`."""
         model, fitted = problem.model, problem.model.inputs
         if not problem.likelihood_is_separable:
-            raise ValueError(
-                f"The likelihood of site {listing(model.rows.sites)} uses statistics of its data "
-                "that bagjax cannot hold fixed, as when NumPy or pandas computes them. On new data "
-                "the model would predict wrongly. Compute them before the model, and fit it again."
-            )
+            raise Unfixable
         effects, none = problem.group_effects | problem.own_latents, frozenset[str]()
         function = model.function
         if data is None:

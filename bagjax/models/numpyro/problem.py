@@ -20,12 +20,13 @@ from bagjax.inference.placement import Programs, compiling_ahead
 from bagjax.inference.replicates import Replicates
 from bagjax.inference.short.trial import SCOUTED, TRIAL
 from bagjax.models.grouping import GroupingFactor
-from bagjax.models.numpyro import float32, forward, influence
+from bagjax.models.numpyro import float32, forward, influence, statistics
 from bagjax.models.numpyro.copies import densities
 from bagjax.models.numpyro.density import NumPyroDensity
 from bagjax.models.numpyro.effects import RandomEffects, own_latents
 from bagjax.models.numpyro.observed_groups import ObservedGroups
 from bagjax.models.numpyro.reparametrised import POSITION, NonCentred, Reparametrised
+from bagjax.models.numpyro.rescalings import Rescalings, Unfixable
 from bagjax.models.numpyro.restaged import Restaged
 from bagjax.models.numpyro.sites import parts_of
 from bagjax.models.numpyro.starts import users_starts
@@ -182,11 +183,14 @@ class NumPyroProblem(ModelProblem):
         and the draws with their values, on the whole data or in these replicates."""
         if self.likelihood_is_separable or not (draws and self._frozen):
             return self, draws
-        statistics, problem = self._frozen
+        held, problem = self._frozen
         counts = [np.ones(self.units.count, int)]
         if scheme and self.densities(scheme)[1].method is Method.REPEAT:
             counts = list(map(scheme.counts, indices))
-        found = statistics.sites(self.units.row_counts(each, masked=1) for each in counts)
+        try:
+            found = held.sites(self.units.row_counts(each, masked=1) for each in counts)
+        except Unfixable:
+            return self, draws
         shape = next(iter(draws.values())).shape[:2]
         return problem, draws | {
             name: np.broadcast_to(values[:, None], shape + values.shape[1:])
@@ -199,8 +203,8 @@ class NumPyroProblem(ModelProblem):
         return self if model is self.model else self._with(model, self.likelihood_is_separable)
 
     @cached_property
-    def _frozen(self) -> tuple[Statistics, "NumPyroProblem"] | None:
-        found = Statistics.of(self.model)
+    def _frozen(self) -> tuple[Statistics | Rescalings, "NumPyroProblem"] | None:
+        found = statistics.frozen(self.model)
         return found and (found[0], self._with(found[1], is_separable=True))
 
     def _with(self, model: WeightedModel, is_separable: bool) -> "NumPyroProblem":

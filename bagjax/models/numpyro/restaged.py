@@ -49,8 +49,7 @@ class _DataSets:
 
     def arguments(self, rows: RowWeights) -> dict[str, Any]:
         model = self.model
-        data = take_rows(model.constant | model.traced, model.axes, rows.index)
-        data |= dict.fromkeys(model.sizes or (), len(rows.index))
+        data = model.arguments_on(rows.index)
         for effect, sizes, levels in zip(self.effects, self.level_sizes, rows.sources, strict=True):
             data = take_rows(data, layout.level_axes(model, effect), levels)
             data |= dict.fromkeys(sizes, len(levels))

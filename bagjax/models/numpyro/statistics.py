@@ -8,7 +8,7 @@ In a recording of the model, a statistic is a value that comes from the rows and
 site, and whose shape does not change with their number.
 """
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
@@ -22,9 +22,10 @@ import numpyro.distributions as dist
 from bagjax._compat import runtime
 from bagjax._compat.tape import Player, Tape
 from bagjax.core.problem import Arrays
-from bagjax.models.numpyro.binding import bind, close, take_rows
+from bagjax.models.numpyro.binding import bind, close
 from bagjax.models.numpyro.pointwise.terms import Merged
 from bagjax.models.numpyro.recording import Padding, Recording
+from bagjax.models.numpyro.rescalings import Rescalings
 from bagjax.models.numpyro.weighting import WeightedModel, find_weighting
 
 #: A site's unit, as a share of the statistic: so small that the model's probes keep it valid.
@@ -40,25 +41,12 @@ class Statistics:
     slots: tuple[int, ...] = ()
 
     @classmethod
-    def of(cls, model: WeightedModel) -> tuple["Statistics", WeightedModel] | None:
-        """With the model that has them as sites; None if its rows still depend on each other."""
+    def of(cls, model: WeightedModel) -> "Statistics":
         floats = (name for name, each in model.inputs.arrays.items() if each.dtype.kind == "f")
         found = cls(model, tuple(model.traced or floats))
-        if isinstance(model.function, Merged):
-            return None
-        try:
-            found = replace(found, slots=found._frontier())
-            found._of_whole  # noqa: B018 - It cannot be computed within a trace.
-            inputs = replace(model.inputs, function=found)
-            frozen = find_weighting(inputs, bind(inputs), model.choice, ordered=True)
-        except Exception:  # NumPy needs the values, and may say so with any error.
-            return None
-        at_whole = {name: np.zeros(frozen.sites.latent[name].shape) for name in found.names}
-        before, after = model.evaluate(model.point), frozen.evaluate(model.point | at_whole)
-        is_same = all(close(each, after.log_probs[k]) for k, each in before.log_probs.items())
-        # A statistic of each group would be another group's in a replicate.
-        is_shared = all(frozen.sites.latent[name].indexed_by is None for name in found.names)
-        return (found, frozen) if is_same and is_shared and frozen.likelihood_is_separable else None
+        found = replace(found, slots=found._frontier())
+        found._of_whole  # noqa: B018 - It cannot be computed within a trace.
+        return found
 
     @property
     def names(self) -> list[str]:
@@ -103,7 +91,7 @@ class Statistics:
             return list(map(padding.player(arguments).__getitem__, tapes[room].outputs))
 
         for counts, size in zip(data_sets, sizes, strict=True):
-            data = self._on(np.arange(len(counts)).repeat(counts))
+            data = self.model.arguments_on(np.arange(len(counts)).repeat(counts))
             arguments = padding.arguments(
                 tapes[size], {k: np.asarray(data[k]) for k in self.traced}
             )
@@ -114,7 +102,7 @@ class Statistics:
 
     def _frontier(self) -> tuple[int, ...]:
         """The statistics that go into anything but other statistics."""
-        recording = self._record(self._on(np.arange(self.model.rows.count)))[0]
+        recording = self._record(self.model.arguments_on(np.arange(self.model.rows.count)))[0]
         tape = recording.tape
         elastic = Padding.of(self._doubled, tape).elastic
         on_rows = {slot for slot in range(len(tape.kinds)) if elastic[tape.axes(slot)].any()}
@@ -126,12 +114,9 @@ class Statistics:
         )
 
     def _tape(self, size: int) -> Tape:
-        return self._record(self._on(np.resize(np.arange(self.model.rows.count), size)))[0].tape
-
-    def _on(self, rows: np.ndarray) -> dict[str, Any]:
-        model = self.model
-        data = take_rows(model.constant | model.traced, model.axes, rows)
-        return data | dict.fromkeys(model.sizes or (), len(rows))
+        return self._record(
+            self.model.arguments_on(np.resize(np.arange(self.model.rows.count), size))
+        )[0].tape
 
     def _record(self, data: dict[str, Any]) -> tuple[Recording, dict[str, Any]]:
         arrays = {k: data[k] for k in self.traced}
@@ -139,6 +124,25 @@ class Statistics:
         with runtime.precision():
             rest = {name: value for name, value in data.items() if name not in arrays}
             return Recording.of(self.model.function, arrays, rest), arrays
+
+
+def frozen(model: WeightedModel) -> tuple[Statistics | Rescalings, WeightedModel] | None:
+    """Its statistics, and the model that has them as sites; None if that cannot be made."""
+    makers: list[Callable] = [Statistics.of] if model.traced else [Statistics.of, Rescalings]
+    for make in () if isinstance(model.function, Merged) else makers:
+        try:
+            inputs = replace(model.inputs, function=(found := make(model)))
+            other = find_weighting(inputs, bind(inputs), model.choice, ordered=True)
+        except Exception:  # NumPy needs the values, and may say so with any error.
+            continue
+        at_whole = {name: np.zeros(other.sites.latent[name].shape) for name in found.names}
+        before, after = model.evaluate(model.point), other.evaluate(model.point | at_whole)
+        is_same = all(close(each, after.log_probs[k]) for k, each in before.log_probs.items())
+        # A statistic of each group would be another group's in a replicate.
+        is_shared = all(other.sites.latent[name].indexed_by is None for name in found.names)
+        if is_same and is_shared and other.likelihood_is_separable:
+            return found, other
+    return None
 
 
 def _unit(whole: np.ndarray) -> np.ndarray:

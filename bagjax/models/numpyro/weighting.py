@@ -20,6 +20,7 @@ import enum
 from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 
@@ -73,6 +74,11 @@ class WeightedModel(BoundModel):
     @property
     def is_separable(self) -> bool:
         return self.likelihood_is_separable and self.prior_is_separable
+
+    def arguments_on(self, rows: np.ndarray) -> dict[str, Any]:
+        """All the model's arguments, for these rows of the data."""
+        data = take_rows(self.constant | self.traced, self.axes, rows)
+        return data | dict.fromkeys(self.sizes or (), len(rows))
 
     @property
     def has_shared_states(self) -> bool:
