@@ -12,6 +12,7 @@ from numpyro.infer import MCMC, NUTS
 import bagjax
 from bagjax._compat.runtime import num_cores
 from benchmarks.corpus.as_written import CASES
+from benchmarks.corpus.case import Case
 
 _FIRST, _ADDED, _TURNS = 100, 200, 2
 #: Warm-up and draws for NumPyro: about the fewest that give sound draws of any of these models.
@@ -28,8 +29,8 @@ def milliseconds(job: Callable[[], object], count: float) -> float:
     return 1000 * min(times[1:]) / count
 
 
-def of_bagjax(model: Callable, data: dict, clusters: str | None) -> float:
-    fit = bagjax.bag(model, data, clusters=clusters, num_bootstraps=_FIRST, progress=False)
+def of_bagjax(model: Callable, data: dict, case: Case) -> float:
+    fit = bagjax.bag(model, data, **case.units, num_bootstraps=_FIRST, progress=False)
     return milliseconds(partial(fit.extend, _ADDED, progress=False), _ADDED)
 
 
@@ -54,9 +55,10 @@ def main() -> None:
     warnings.simplefilter("ignore", bagjax.ConvergenceWarning)
     print("| Model | A replicate (ms) | Over its twin | Over NumPyro |\n| --- | --- | --- | --- |")
     for name in sys.argv[1:] or CASES:
-        (model, data), (_, clusters, twin) = CASES[name].load(), CASES[name]
-        ours = of_bagjax(model, data, clusters)
-        over_twin = f"{ours / of_bagjax(twin, data, clusters):.2f}" if twin else ""
+        case = CASES[name]
+        (model, data), clusters, twin = case.load(), case.clusters, case.twin
+        ours = of_bagjax(model, data, case)
+        over_twin = f"{ours / of_bagjax(twin, data, case):.2f}" if twin else ""
         theirs = of_numpyro(twin or model, {k: v for k, v in data.items() if k != clusters})
         print(f"| {name} | {ours:.1f} | {over_twin} | {ours / theirs:.2f} |", flush=True)
 

@@ -26,7 +26,7 @@ from bagjax.models.numpyro.influence import (
 from bagjax.models.numpyro.mcmc import fits_of, model_and_data, opened
 from bagjax.models.numpyro.problem import NumPyroProblem
 from bagjax.models.numpyro.rows import Choice
-from bagjax.models.numpyro.weighting import Method
+from bagjax.models.numpyro.weighted_model import Method
 from bagjax.models.plan import Plan
 from bagjax.models.problem import ModelProblem
 from bagjax.results import health, tables
@@ -225,7 +225,8 @@ def _weights(
         fits, checked = zip(*pairs, strict=True)
         exact = weights(np.column_stack([each.log_evidence for each in fits]))
         table = pd.concat(dict(zip(index, checked, strict=True)), names=["model"])
-        errors = pd.Series(chosen.shares @ np.abs(exact - second[chosen.replicates]), index)
+        gaps = abs(exact - second[chosen.replicates])
+        errors = pd.Series(chosen.shares @ gaps, index)
     return WeightsPreview(
         table,
         errors,

@@ -130,8 +130,10 @@ class Resampling:
         codes, _ = _codes("strata", self.strata, len(unmasked))
         _, by_row = np.unique(codes[inside], return_inverse=True)
         strata = np.zeros(count, int)
-        strata[of_row[inside]] = by_row
-        if len(split := of_row[inside][strata[of_row[inside]] != by_row]):
+        owners = of_row[inside]
+        strata[owners] = by_row
+        is_split = strata[owners] != by_row
+        if len(split := owners[is_split]):
             raise ValueError(
                 f"Cluster {(labels or [])[split[0]]!r} has rows in more than one stratum. Each "
                 "cluster must lie in one; if strata reuse cluster labels, make the labels unique."

@@ -270,9 +270,11 @@ def _cholesky_rows(strip: np.ndarray) -> np.ndarray:
     size = strip.shape[1]
     for place in range(size):
         row = strip[:, place]
-        row[:, place] = np.maximum(np.abs(row[:, place]), _LEAST_CURVATURE)
+        pivot = abs(row[:, place])
+        row[:, place] = pivot.clip(_LEAST_CURVATURE)
         row /= np.sqrt(row[:, place, None])
-        strip[:, place + 1 :] -= row[:, place + 1 : size, None] * row[:, None]
+        outer = row[:, place + 1 : size, None] * row[:, None]
+        strip[:, place + 1 :] -= outer
     return strip
 
 

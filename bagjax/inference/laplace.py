@@ -154,5 +154,6 @@ def _distance(log: np.ndarray, log_ratios: np.ndarray) -> np.ndarray:
     count = log_ratios.shape[1]
     total = log_sum(log_ratios, 1)
     with np.errstate(all="ignore"):
-        variance = (count * np.exp(log_ratios - total[:, None])).var(1, ddof=1) / count
+        log_shares = log_ratios - total[:, None]
+        variance = count * np.exp(log_shares).var(1, ddof=1)
         return np.sqrt((total - np.log(count) - log) ** 2 + variance)

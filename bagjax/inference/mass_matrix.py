@@ -54,14 +54,16 @@ class MassMatrix(NamedTuple):
         head = head @ np.linalg.inv(self.dense).mT
         if self.coupling is not None:
             tail = tail - head @ self.coupling.mT
-        return np.concatenate([head, tail / self.scale[..., None, :]], axis=-1)
+        tail = tail / self.scale[..., None, :]
+        return np.concatenate([head, tail], axis=-1)
 
     def whiten_gradient(self, gradient: np.ndarray) -> np.ndarray:
         head, tail = self.split(gradient)
         head = head @ self.dense
         if self.coupling is not None:
             head = head + tail @ self.coupling
-        return np.concatenate([head, tail * self.scale[..., None, :]], axis=-1)
+        tail = tail * self.scale[..., None, :]
+        return np.concatenate([head, tail], axis=-1)
 
     def unwhiten_gradient(self, gradient: np.ndarray) -> np.ndarray:
         head, tail = self.split(gradient)

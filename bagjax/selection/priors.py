@@ -139,7 +139,8 @@ class HyperG:
     ) -> np.ndarray:
         """For each model, the quantile `u` of g / (1 + g)."""
         grid, logs = _over_g(self.a, freedom, rank, residual.clip(_LEAST_RESIDUAL, 1))
-        shares = np.exp(logs - log_sum(logs, 1)[:, None])
+        log_shares = logs - log_sum(logs, 1)[:, None]
+        shares = np.exp(log_shares)
         ends = np.cumsum(shares, axis=1)
         cell, models = (ends < u[:, None]).sum(1).clip(max=len(grid) - 1), np.arange(len(u))
         beyond = (ends[models, cell] - u) / shares[models, cell].clip(1e-300)

@@ -8,17 +8,19 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import numpyro.distributions as dist
+from jax.nn import logsumexp
 from numpyro import factor, handlers, plate, sample
+from numpyro.contrib.control_flow import scan
 
-from benchmarks.corpus.case import Case
+from benchmarks.corpus.case import Case, table
 from benchmarks.corpus.models import codes, columns
 
 CASES: dict[str, Case] = {}
 
 
-def case(data: Callable[[], dict], twin: Callable | None = None, clusters: Any = None) -> Callable:
+def case(data: Callable[[], dict], twin: Callable | None = None, **more: Any) -> Callable:
     def register(model: Callable) -> Callable:
-        CASES[model.__name__] = Case(lambda: (model, data()), clusters, twin)
+        CASES[model.__name__] = Case(lambda: (model, data()), twin=twin, **more)
         return model
 
     return register
@@ -210,3 +212,90 @@ def looped_cars(speed: Any, distance: Any) -> None:
     mean, sigma = line(speed, 10), sample("sigma", dist.HalfNormal(50))
     for row in range(len(speed)):
         sample(f"distance_{row}", dist.Normal(mean[row], sigma), obs=distance[row])
+
+
+def disasters() -> dict[str, Any]:
+    years = table("boot/coal")["date"].to_numpy().astype(int)
+    return {"count": np.bincount(years - 1851), "year": np.arange(1851, 1963)}
+
+
+def two_rates() -> tuple[Any, Any]:
+    return sample("early", dist.Exponential()), sample("late", dist.Exponential())
+
+
+def coal_by_hand(count: Any, year: Any) -> None:
+    rates = jnp.where(year < np.arange(1851, 1963)[:, None], *two_rates())
+    factor("count", logsumexp(dist.Poisson(rates).log_prob(count).sum(1)))
+
+
+@case(disasters, coal_by_hand)
+def coal_change_point(count: Any, year: Any) -> None:
+    change = sample("change", dist.DiscreteUniform(1851, 1962))
+    sample("count", dist.Poisson(jnp.where(year < change, *two_rates())), obs=count)
+
+
+def wheezing() -> dict[str, Any]:
+    return {"wheeze": table("geepack/ohio").pivot(index="id", columns="age")["resp"].to_numpy()}
+
+
+def two_conditions() -> tuple[Any, Any]:
+    rarely, often = sample("rarely", dist.Beta(1, 20)), sample("often", dist.Beta(10, 5))
+    return sample("moves", dist.Dirichlet(jnp.eye(2) * 8 + 2).to_event(1)), jnp.r_[rarely, often]
+
+
+def wheeze_by_hand(wheeze: Any) -> None:
+    (moves, chances), ill = two_conditions(), sample("ill", dist.Beta(2, 5))
+    belief = jnp.r_[1 - ill, ill]
+    for now in wheeze.T:
+        belief = belief @ moves * jnp.where(now[:, None], chances, 1 - chances)
+    factor("wheeze", jnp.log(belief.sum(1)))
+
+
+@case(wheezing, wheeze_by_hand)
+def hidden_wheeze(wheeze: Any) -> None:
+    (moves, chances), children = two_conditions(), plate("children", len(wheeze))
+
+    def year(state: Any, now: Any) -> tuple[Any, None]:
+        with children:
+            state = sample("state", dist.Categorical(moves[state]))
+            sample("wheeze", dist.Bernoulli(chances[state]), obs=now)
+        return state, None
+
+    first = dist.Bernoulli(sample("ill", dist.Beta(2, 5)))
+    with children:
+        start = sample("start", first)
+    scan(year, start, wheeze.T)
+
+
+def remission_by_hand(time: Any, ended: Any) -> None:
+    rate = sample("rate", dist.Exponential())
+    factor("time", ended * jnp.log(rate) - rate * time)
+
+
+@case(
+    columns("MASS/gehan", time=lambda t: 1.0 * t["time"], ended=lambda t: t["cens"] == 1),
+    remission_by_hand,
+)
+def totalled_remissions(time: Any, ended: Any) -> None:
+    rate = sample("rate", dist.Exponential())
+    factor("time", np.count_nonzero(ended) * jnp.log(rate) - rate * np.sum(time))
+
+
+@case(
+    lambda: {"length": 60} | columns("datasets/nhtemp", heat="value")(),
+    block_length=5,
+    forecast={"length": 80},
+)
+def forecast_warming(length: int, heat: Any = None) -> None:
+    trend = line(jnp.arange(length) / 10, 10)
+    sample("heat", dist.Normal(trend, sample("sigma", dist.HalfNormal(5))), obs=heat)
+
+
+def hearts(body: Any, heart: Any) -> None:
+    sample("heart", dist.Normal(line(body, 10), sample("sd", dist.HalfNormal(5))), obs=heart)
+
+
+for form in ("tuple", "mcmc"):
+    CASES[f"cats_as_{form}"] = Case(
+        lambda: (hearts, columns("MASS/cats", body="Bwt", heart="Hwt")()), given_as=form
+    )

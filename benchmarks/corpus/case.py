@@ -11,6 +11,14 @@ class Case(NamedTuple):
     clusters: str | None = None
     #: The same posterior, rewritten by hand. NumPyro alone cannot run some of the models.
     twin: Callable | None = None
+    block_length: int | None = None
+    #: How `bag` is given the model: with a "dictionary" or a "tuple" of data, or as an "mcmc".
+    given_as: str = "dictionary"
+    forecast: dict[str, int] | None = None  #: What to predict from, as part of the job.
+
+    @property
+    def units(self) -> dict[str, Any]:
+        return {"clusters": self.clusters, "block_length": self.block_length}
 
 
 def table(name: str) -> pd.DataFrame:

@@ -10,6 +10,7 @@ from unittest.mock import patch
 import numpy as np
 
 from benchmarks.corpus import CORPUS
+from benchmarks.corpus.case import Case
 
 #: Sites with more entries than this are group effects, and are not compared.
 _MOST_ENTRIES = 30
@@ -20,26 +21,11 @@ Moments = dict[str, list[list[float]]]
 def numpyro_fit(name: str, started: float) -> dict[str, Any]:
     """NumPyro's default fit in float64."""
     import jax
-    from numpyro.infer import MCMC, NUTS
 
-    from bagjax.models.numpyro.inputs import named_arguments
     from bagjax.stats.diagnostics import mixing
 
-    model, data = CORPUS[name].load()
-    if hasattr(model, "build"):
-        model, data = model.build(data)
-    model = CORPUS[name].twin or model
-    data = {k: v for k, v in data.items() if k in (named_arguments(model) or data)}
     with jax.enable_x64():
-        mcmc = MCMC(
-            NUTS(model),
-            num_warmup=1000,
-            num_samples=1000,
-            num_chains=4,
-            chain_method="parallel",
-            progress_bar=False,
-        )
-        mcmc.run(jax.random.key(0), **data)
+        mcmc = _default_fit(CORPUS[name])
         draws = {k: v for k, v in mcmc.get_samples(True).items() if v[0, 0].size <= _MOST_ENTRIES}
         draws, extra = jax.device_get((draws, mcmc.get_extra_fields()))
     seconds, flat = time.time() - started, np.concatenate([*map(_flat, draws.values())], -1)
@@ -51,15 +37,49 @@ def numpyro_fit(name: str, started: float) -> dict[str, Any]:
     }
 
 
+def _default_fit(case: Case) -> Any:
+    import jax
+    from numpyro.infer import MCMC, NUTS
+
+    from bagjax.models.numpyro.inputs import named_arguments
+
+    model, data = case.load()
+    if hasattr(model, "build"):
+        model, data = model.build(data)
+    model = case.twin or model
+    data = {k: v for k, v in data.items() if k in (named_arguments(model) or data)}
+    mcmc = MCMC(
+        NUTS(model),
+        num_warmup=1000,
+        num_samples=1000,
+        num_chains=4,
+        chain_method="parallel",
+        progress_bar=False,
+    )
+    mcmc.run(jax.random.key(0), **data)
+    return mcmc
+
+
 def bagjax_fits(name: str, seeds: int, started: float) -> Iterator[dict[str, Any]]:
     """The default job; then with its comparison to long chains; and then to other seeds."""
+    import jax
+
     import bagjax
     from benchmarks.accuracy import paired_z_scores
 
     warnings.simplefilter("ignore", bagjax.ConvergenceWarning)
-    bag = partial(bagjax.bag, *CORPUS[name].load(), clusters=CORPUS[name].clusters, progress=False)
+    model, data = (case := CORPUS[name]).load()
+    if case.given_as == "tuple":
+        data = tuple(data.values())
+    elif case.given_as == "mcmc":  # The user has that already, so its time does not count.
+        before = time.time()
+        jax.block_until_ready((model := _default_fit(case)).get_samples())
+        data, started = None, started + time.time() - before
+    bag = partial(bagjax.bag, model, data, **case.units, progress=False)
     fit = bag()
     fit.summary()
+    if case.forecast:
+        fit.predict(case.forecast).summary()
     found = {
         "seconds": time.time() - started,
         "standard_failed": bool(fit.standard.problems),
@@ -110,7 +130,8 @@ def moments(draws: dict[str, np.ndarray]) -> Moments:
 
 def z_scores(one: Moments, other: Moments) -> np.ndarray:
     """Differences in Monte Carlo standard errors, for whatever varies in both."""
-    (a, a_error), (b, b_error) = (np.hstack([each[k] for k in one]) for each in (one, other))
+    sites = [name for name in one if name in other]  # A twin has no discrete site.
+    (a, a_error), (b, b_error) = (np.hstack([each[k] for k in sites]) for each in (one, other))
     varies = (a_error > 1e-12) & (b_error > 1e-12)
     return (a - b)[varies] / np.hypot(a_error, b_error)[varies]
 

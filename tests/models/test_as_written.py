@@ -161,6 +161,14 @@ def assigns_each_row(y):
         sample("y", dist.Normal(deterministic("mean", mu[which])), obs=y)
 
 
+@case({"y": Y}, mixture_by_hand)
+def observes_outside_the_plate(y):
+    mu, p = two_means()
+    with plate("rows", len(y)):
+        which = sample("which", dist.Bernoulli(p))
+    sample("y", dist.Normal(mu[which]), obs=y)
+
+
 def occupancy_by_hand(x, y):
     logit, p = line(x), sample("p", dist.Beta(2, 2))
     present = jax.nn.log_sigmoid(logit) + dist.Bernoulli(p).log_prob(y).sum(1)

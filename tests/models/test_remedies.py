@@ -4,7 +4,6 @@ import jax.numpy as jnp
 import numpy as np
 import numpyro
 import numpyro.distributions as dist
-import pandas as pd
 import pytest
 from numpyro import factor, plate, sample
 from numpyro.contrib.control_flow import scan
@@ -24,15 +23,17 @@ from tests.models.test_as_written import (
     N,
     X,
     Y,
+    assigns_each_row,
     frailty,
     hazards,
+    imputes_at_flags,
     line,
     masks_its_gaps,
     occupancy,
     plain,
     survival,
 )
-from tests.support import average, bag
+from tests.support import bag
 
 
 def gaussian_process(x, y):
@@ -45,16 +46,14 @@ def small_basis(x, y):
     sample("y", dist.Normal(basis @ sample("weights", dist.Normal().expand([4]))), obs=y)
 
 
-def logged(x, time, total=True):
-    sd = sample("sd", dist.HalfNormal())
-    terms = -(((np.log(time) - line(x)) / sd) ** 2) / 2
-    factor("y", terms.sum() - len(x) * jnp.log(sd) if total else terms - jnp.log(sd))
+def sums_with_a_mean(x, y, total=jnp.sum):
+    factor("y", total(dist.Normal(line(x - x.mean())).log_prob(y)))
 
 
-def counts_the_censored(x, time, died):
-    rate = sample("rate", dist.Exponential())
-    sample("deaths", dist.Exponential(rate), obs=time[died])
-    factor("censored", -rate * time[~died].sum())
+def totals_a_frailty(x, time, died, group):
+    rate = jnp.exp(sample("z", dist.Normal().expand([7]))[group])
+    sample("deaths", dist.Exponential(rate[died]), obs=time[died])
+    factor("censored", -rate[~died] @ time[~died] + sample("b", dist.Normal()) * np.sum(x[~died]))
 
 
 def state_for_each_group(x, y, group):
@@ -81,8 +80,75 @@ def in_nested_plates(y):
         sample("y", dist.Normal(mean), obs=y)
 
 
-def switches(x, y, state=None):
-    plain(x * (sample("state", dist.Bernoulli(0.5)) if state is None else state), y)
+def many_indicators(X, y, prior):
+    weights = sample("use", prior.expand([X.shape[1]]))
+    plain(X @ (weights * sample("beta", dist.Normal().expand([X.shape[1]]))), y)
+
+
+def bounded_by_a_state(x, y, is_scaled=False):
+    bound = 1.0 + sample("state", dist.Bernoulli(0.5))
+    slope = sample("slope", dist.Uniform(0, 1 if is_scaled else bound))
+    plain(x * slope * (bound if is_scaled else 1), y)
+
+
+def switches_and_counts(x, y, group, groups=None):
+    with_effects(
+        x * sample("state", dist.Bernoulli(0.5)), y, group, groups or len(np.unique(group))
+    )
+
+
+def remembers_two_steps(y):
+    mean = sample("mean", dist.Normal())
+
+    def step(carry, now):
+        with plate("series", len(y)):
+            state = sample("state", dist.Bernoulli(0.2 + 0.3 * sum(carry)))
+            sample("y", dist.Normal(mean * state), obs=now)
+        return (carry[1], state), None
+
+    scan(step, (jnp.zeros(len(y), int),) * 2, y.T)
+
+
+def remembers_in_its_state(y):
+    mean, pairs = sample("mean", dist.Normal()), np.arange(4)
+    ones = (0.2 + 0.3 * (pairs // 2 + pairs % 2))[:, None]
+    moves = jnp.asarray((pairs[:, None] % 2 == pairs // 2) * np.where(pairs % 2, ones, 1 - ones))
+
+    def step(pair, now):
+        with plate("series", len(y)):
+            pair = sample("pair", dist.Categorical(moves[pair]))
+            sample("y", dist.Normal(mean * (pair % 2)), obs=now)
+        return pair, None
+
+    scan(step, 0, y.T)
+
+
+def sums_its_states(y):
+    mean = sample("mean", dist.Normal())
+    with plate("rows", len(y)):
+        which = sample("which", dist.Bernoulli(0.5))
+    sample("y", dist.Normal(mean * which.reshape(len(y))), obs=y)
+
+
+def loops_over_states(y):
+    level = sample("start", dist.Normal())
+    for time in range(len(y)):
+        level = sample(f"level_{time}", dist.Normal(level))
+        sample(f"y_{time}", dist.Normal(level), obs=y[time])
+
+
+def hides_its_rule(x, time, died=None):
+    hazards(jnp.exp(line(x)), time, np.sin(9 * x * time) > 0 if died is None else died)
+
+
+def interpolates(x, y):
+    missing = np.isnan(x)
+    guess = sample("guess", dist.Normal().expand([missing.sum()]))
+    sample("y", dist.Normal(line(jnp.asarray(x).at[missing].set(guess)) + np.roll(y, 1)), obs=y)
+
+
+def accumulates(x, y, sums=None):
+    plain(jnp.flip(jnp.sort(x))[1] * x if sums is None else sums, y)
 
 
 def latent_counts(y, prior):
@@ -165,17 +231,20 @@ def given(model, **fixed):
 
 
 BY_GROUP, ONE_GAP = {"clusters": GROUP}, {"x": np.where(np.arange(N) == 5, np.nan, X), "y": Y}
+WIDE, PANEL = {"X": np.cos(np.outer(X, range(15))), "y": Y}, {"y": np.c_[X, Y, X * Y, -Y]}
+LONG = dict(
+    zip(["x", "time"], np.random.default_rng(0).random((2, 5001)) - [[0.5], [0]], strict=True)
+)
 GROUPS = call(with_effects, GROUPED | {"groups": 7}, **BY_GROUP)
 REMEDIES = {
     "use a basis": (call(gaussian_process, LINE), call(small_basis, LINE)),
     "leave out the sum": (
-        call(logged, {"x": X, "time": TIME}),
-        call(given(logged, total=False), {"x": X, "time": TIME}),
+        call(sums_with_a_mean, LINE),
+        call(given(sums_with_a_mean, total=lambda terms: terms), LINE),
     ),
-    "Write it with one": (call(counts_the_censored, SURVIVAL), call(survival, SURVIVAL)),
-    "Number labels beforehand": (
-        call(lambda x, y, group: with_effects(x, y, pd.factorize(group)[0]), GROUPED),
-        GROUPS,
+    "Write it with one": (
+        call(totals_a_frailty, SURVIVAL | {"group": GROUP}),
+        call(frailty, SURVIVAL | {"group": GROUP}),
     ),
     "a row for each group": (
         call(state_for_each_group, GROUPED),
@@ -194,9 +263,35 @@ REMEDIES = {
         call(in_nested_plates, {"y": np.c_[X, Y]}, plate="people"),
     ),
     "the same shape": (call(plain, {"x": X, "y": Y[:, None]}), call(plain, LINE)),
-    "a model for each state": (
-        call(switches, LINE),
-        lambda **where: average({k: (switches, {"state": int(k)}) for k in "01"}, LINE, **where),
+    "a horseshoe prior": (
+        call(given(many_indicators, prior=dist.Bernoulli(0.5)), WIDE),
+        call(given(many_indicators, prior=dist.HalfCauchy()), WIDE),
+    ),
+    "between fixed bounds": (
+        call(bounded_by_a_state, LINE),
+        call(given(bounded_by_a_state, is_scaled=True), LINE),
+    ),
+    "Count its groups": (
+        call(switches_and_counts, GROUPED, **BY_GROUP),
+        call(switches_and_counts, GROUPED | {"groups": 7}, **BY_GROUP),
+    ),
+    "part of the state": (call(remembers_two_steps, PANEL), call(remembers_in_its_state, PANEL)),
+    "must lie in its plate": (call(sums_its_states, {"y": Y}), call(assigns_each_row, {"y": Y})),
+    "Integrate them out, and pass": (
+        call(loops_over_states, {"y": Y}),
+        call(filtered, {"y": Y}, block_length=3),
+    ),
+    "In a series, integrate them out": (
+        call(interpolates, {"x": GAPS_X, "y": Y}),
+        call(imputes_at_flags, {"x": GAPS_X, "y": Y}),
+    ),
+    "Pass the flags": (
+        call(hides_its_rule, LONG),
+        call(hides_its_rule, LONG | {"died": LONG["x"] > 0}),
+    ),
+    "Compute them before the model": (
+        call(accumulates, LINE, **BY_GROUP),
+        call(accumulates, LINE | {"sums": np.sort(X)[-2] * X}, **BY_GROUP),
     ),
     "a Categorical prior": (
         call(given(latent_counts, prior=dist.Poisson(2.0)), {"y": Y}),

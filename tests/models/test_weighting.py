@@ -18,7 +18,7 @@ from bagjax.core.resampling import Resampling
 from bagjax.inference.settings import Settings
 from bagjax.models.numpyro.rows import Choice
 from bagjax.models.numpyro.structure import ModelStructure
-from bagjax.models.numpyro.weighting import Method
+from bagjax.models.numpyro.weighted_model import Method
 from bagjax.models.problem import Options
 from tests.support import assert_exact, bag
 

@@ -55,7 +55,8 @@ def fast_warmup(chains: Chains, target_accept: float, patience: int = 1) -> None
         steady = (drift > 0) & (drift < 2 * np.sqrt(dimension) + 2) & (change < 2.5)
         num_steady[which] = np.where(steady, num_steady[which] + 1, 0)
         # A step tuned to a very different mass matrix says nothing about the new one.
-        state.step[which] = np.maximum(state.step[which], np.where(change > 4, 0.25, 0))
+        least = np.where(change > 4, 0.25, 0)
+        state.step[which] = state.step[which].clip(least)
         which = which[num_steady[which] < 2]
         if not len(which):
             break

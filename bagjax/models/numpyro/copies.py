@@ -25,7 +25,7 @@ from bagjax.models.numpyro.density import NumPyroDensity, RowWeights, gather, us
 from bagjax.models.numpyro.effects import RandomEffects, entangled, own_latents
 from bagjax.models.numpyro.restaged import restaged
 from bagjax.models.numpyro.sites import Axes
-from bagjax.models.numpyro.weighting import Method, WeightedModel
+from bagjax.models.numpyro.weighted_model import Method, WeightedModel
 
 _MOST_ROWS = 10_000_000
 

@@ -23,7 +23,7 @@ from bagjax.models.numpyro.binding import BoundModel, Evaluation
 from bagjax.models.numpyro.pointwise.shared_states import COUNTS
 from bagjax.models.numpyro.sites import Axes, EditSamples
 from bagjax.models.numpyro.starts import random_starts
-from bagjax.models.numpyro.weighting import Method, WeightedModel
+from bagjax.models.numpyro.weighted_model import Method, WeightedModel
 from bagjax.models.templates import Built
 
 #: The most coordinates whose correlations a sampler should learn, and the size above which a site

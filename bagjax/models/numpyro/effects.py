@@ -20,7 +20,7 @@ from bagjax.common.checks import Unsupported, listing
 from bagjax.core.schemes import Units
 from bagjax.models.numpyro.probes import Probe
 from bagjax.models.numpyro.sites import families
-from bagjax.models.numpyro.weighting import WeightedModel
+from bagjax.models.numpyro.weighted_model import WeightedModel
 from bagjax.models.templates import Built
 
 _FEW_PROBES, _MANY_PROBES = 6, 64

@@ -16,7 +16,7 @@ from bagjax.core.problem import Arrays
 from bagjax.models.grouping import GroupingFactor, would_mislead
 from bagjax.models.numpyro.binding import Evaluation
 from bagjax.models.numpyro.probes import Probe
-from bagjax.models.numpyro.weighting import WeightedModel
+from bagjax.models.numpyro.weighted_model import WeightedModel
 from bagjax.models.templates import Built
 
 #: With more levels than this, a prior without hyperparameters may be a known population.

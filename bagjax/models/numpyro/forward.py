@@ -16,7 +16,7 @@ from bagjax.core.problem import Arrays
 from bagjax.inference.density import DeviceArrays
 from bagjax.models.numpyro.binding import BoundModel
 from bagjax.models.numpyro.sites import EditSamples, location_scale
-from bagjax.models.numpyro.weighting import WeightedModel
+from bagjax.models.numpyro.weighted_model import WeightedModel
 
 VALUES_AT_ONCE = 2**22
 _PRIOR_DRAWS = 4000

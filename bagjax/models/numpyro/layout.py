@@ -10,7 +10,7 @@ from bagjax.core.schemes import Scheme, Units
 from bagjax.models.numpyro.density import RowWeights, padded
 from bagjax.models.numpyro.effects import RandomEffects
 from bagjax.models.numpyro.sites import Axes, axes_of_length
-from bagjax.models.numpyro.weighting import WeightedModel
+from bagjax.models.numpyro.weighted_model import WeightedModel
 from bagjax.models.templates import Built
 
 #: An order for some slots, given which of them hold the last copy of a unit or a level.

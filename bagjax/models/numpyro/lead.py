@@ -12,7 +12,7 @@ import pandas as pd
 from bagjax.models.numpyro.binding import take_rows
 from bagjax.models.numpyro.inputs import PANDAS
 from bagjax.models.numpyro.sites import Shape, Sites
-from bagjax.models.numpyro.weighting import WeightedModel
+from bagjax.models.numpyro.weighted_model import WeightedModel
 
 
 class Lead(NamedTuple):

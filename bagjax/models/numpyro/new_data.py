@@ -29,7 +29,7 @@ from bagjax.models.numpyro.problem import NumPyroProblem
 from bagjax.models.numpyro.recursions import running_free
 from bagjax.models.numpyro.rescalings import Unfixable
 from bagjax.models.numpyro.sites import Shape
-from bagjax.models.numpyro.weighting import WeightedModel
+from bagjax.models.numpyro.weighted_model import WeightedModel
 from bagjax.models.templates import Built
 
 _MOST_CLASSES = 200

@@ -11,7 +11,7 @@ from bagjax._compat import runtime
 from bagjax.common.checks import Unsupported, listing
 from bagjax.inference.density import DeviceArrays
 from bagjax.models.numpyro.binding import BoundModel, close, mask_of
-from bagjax.models.numpyro.weighting import WeightedModel
+from bagjax.models.numpyro.weighted_model import WeightedModel
 
 _SAME = "Evidences can be compared only on the same observations."
 

@@ -33,7 +33,7 @@ from bagjax.models.numpyro.density import fast_log_prob, unflatten
 from bagjax.models.numpyro.effects import RandomEffects
 from bagjax.models.numpyro.nesting import tree_of
 from bagjax.models.numpyro.sites import layers
-from bagjax.models.numpyro.weighting import WeightedModel
+from bagjax.models.numpyro.weighted_model import WeightedModel
 from bagjax.models.templates import Built, ExactEffects
 
 #: Values for each call: the fewer suits the cache, but chains are judged best among many draws.

@@ -26,7 +26,7 @@ from bagjax.core.problem import Arrays
 from bagjax.inference.density import DeviceArrays
 from bagjax.models.numpyro.binding import close
 from bagjax.models.numpyro.sites import is_prior, layers
-from bagjax.models.numpyro.weighting import WeightedModel
+from bagjax.models.numpyro.weighted_model import WeightedModel
 from bagjax.models.templates import Built
 
 _WHY = "The evidence would then be off by an unknown factor."

@@ -31,7 +31,7 @@ from bagjax.models.numpyro.restaged import Restaged
 from bagjax.models.numpyro.sites import parts_of
 from bagjax.models.numpyro.starts import users_starts
 from bagjax.models.numpyro.statistics import Statistics
-from bagjax.models.numpyro.weighting import Method, WeightedModel
+from bagjax.models.numpyro.weighted_model import Method, WeightedModel
 from bagjax.models.problem import Facts, Init, ModelProblem, schedule_in, with_schedule
 from bagjax.models.templates import Built
 

@@ -12,7 +12,7 @@ import numpyro.distributions as dist
 
 from bagjax.models.numpyro.inputs import named_arguments
 from bagjax.models.numpyro.pointwise.terms import run_hiding
-from bagjax.models.numpyro.weighting import WeightedModel
+from bagjax.models.numpyro.weighted_model import WeightedModel
 
 
 def running_free(model: WeightedModel, absent: frozenset[str]) -> tuple[Callable, frozenset[str]]:

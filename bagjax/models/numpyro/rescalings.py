@@ -21,7 +21,7 @@ from bagjax._compat.tape import Player, Tape
 from bagjax.core.problem import Arrays
 from bagjax.models.numpyro.lead import after_fitted
 from bagjax.models.numpyro.recording import Padding, Recording
-from bagjax.models.numpyro.weighting import WeightedModel
+from bagjax.models.numpyro.weighted_model import WeightedModel
 
 _MAP, _OTHERS = "(rescaling)", "(statistics)"
 _MOST_COLUMNS = 100

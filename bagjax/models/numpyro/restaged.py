@@ -28,7 +28,7 @@ from bagjax.models.numpyro.density import NumPyroDensity, RowWeights
 from bagjax.models.numpyro.effects import RandomEffects, entangled, own_latents
 from bagjax.models.numpyro.pointwise.subsets import OnAllRows
 from bagjax.models.numpyro.recording import Padding, Recording, padding_of
-from bagjax.models.numpyro.weighting import Method, WeightedModel
+from bagjax.models.numpyro.weighted_model import Method, WeightedModel
 
 #: By latent site: an axis, and the entry along it that each of a replicate's entries copies.
 _Sources = dict[str, tuple[int, np.ndarray]]

@@ -26,7 +26,8 @@ from bagjax.models.numpyro.binding import bind, close
 from bagjax.models.numpyro.pointwise.terms import Merged
 from bagjax.models.numpyro.recording import Padding, Recording
 from bagjax.models.numpyro.rescalings import Rescalings
-from bagjax.models.numpyro.weighting import WeightedModel, find_weighting
+from bagjax.models.numpyro.weighted_model import WeightedModel
+from bagjax.models.numpyro.weighting import find_weighting
 
 #: A site's unit, as a share of the statistic: so small that the model's probes keep it valid.
 _UNIT = 1e-3

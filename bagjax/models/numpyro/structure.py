@@ -24,11 +24,8 @@ from bagjax.models.numpyro.problem import NumPyroProblem
 from bagjax.models.numpyro.rows import Choice, find_rows
 from bagjax.models.numpyro.sites import axes_of_length
 from bagjax.models.numpyro.unmerged import as_written
-from bagjax.models.numpyro.weighting import (
-    WeightedModel,
-    find_weighting,
-    refuse_ties,
-)
+from bagjax.models.numpyro.weighted_model import WeightedModel
+from bagjax.models.numpyro.weighting import find_weighting, refuse_ties
 from bagjax.models.problem import Candidate, Options, Structure
 from bagjax.models.templates import Built, Data, Model
 

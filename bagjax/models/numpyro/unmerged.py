@@ -7,7 +7,7 @@ from bagjax.models.numpyro.pointwise.shared_states import OverStates
 from bagjax.models.numpyro.pointwise.terms import Merged
 from bagjax.models.numpyro.rows import Rows
 from bagjax.models.numpyro.sites import axes_of_length, parts_of
-from bagjax.models.numpyro.weighting import WeightedModel
+from bagjax.models.numpyro.weighted_model import WeightedModel
 
 
 def as_written(model: WeightedModel) -> WeightedModel:

@@ -11,6 +11,7 @@ time: the log density of its observation given the earlier ones.
 import math
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, replace
+from functools import reduce
 from typing import Any
 
 import jax
@@ -23,6 +24,7 @@ from bagjax._compat import runtime
 from bagjax._compat.numpyro_internals import edit_scan_start, is_in_control_flow
 from bagjax.common.checks import Unsupported, listing
 from bagjax.core.problem import Arrays
+from bagjax.inference.density import DeviceArrays
 from bagjax.models.numpyro.binding import BoundModel, close, mask_of, random_points
 from bagjax.models.numpyro.inputs import Inputs
 from bagjax.models.numpyro.pointwise.terms import (
@@ -61,12 +63,12 @@ class _Filtered(Merged):
 
     def __call__(self, **data: Any) -> None:
         trace = self.run(data)
-        table = sum(self.tables(data, trace, self.lagged).values())
-        seen = sum(self._steps(trace, name, _is_unmasked) for name in self.observed) > 0
+        table = reduce(jnp.add, self.tables(data, trace, self.lagged).values())
+        seen = self._counts(trace, self.observed) > 0
         # A state that nothing speaks of would merely have its values counted.
         for name, values in self.states.items():
             own = [name, *(start for start, each in self.starts.items() if each == name)]
-            is_idle = ~seen & (sum(self._steps(trace, each, _is_unmasked) for each in own) == 0)
+            is_idle = ~seen & (self._counts(trace, own) == 0)
             table -= is_idle * math.log(len(set(values)))
 
         def forward(before: jax.Array, step: jax.Array) -> tuple[jax.Array, jax.Array]:
@@ -89,7 +91,8 @@ class _Filtered(Merged):
         """In any states, to draw the other latents and to show the shapes."""
 
         def first(site: Site) -> jax.Array | None:
-            values = self.states.get(self.starts.get(site["name"], site["name"]))
+            name: str = site["name"]
+            values = self.states.get(self.starts.get(name, name))
             return None if values is None else jnp.full(site["fn"].shape(), values[0])
 
         model = handlers.substitute(self.inner, substitute_fn=first)
@@ -125,6 +128,10 @@ class _Filtered(Merged):
         """(step, *series)."""
         length, *series = jnp.shape(trace[next(iter(self.states))]["value"])
         return length + 1, *series
+
+    def _counts(self, trace: dict[str, Site], names: Collection[str]) -> jax.Array:
+        """Of these sites' entries that are not masked."""
+        return reduce(jnp.add, (self._steps(trace, name, _is_unmasked) for name in names))
 
     def _steps(self, trace: dict[str, Site], name: str, of: Callable) -> jax.Array:
         """Something of a site's entries, summed within each step of each series."""
@@ -171,7 +178,7 @@ def _tested(function: _Filtered, bound: BoundModel, given: BoundModel) -> _Filte
     sequence = rng.integers(function.count, size=(length + 1, *series))
     pick = np.roll(sequence, 1, 0), sequence, *np.indices(sequence.shape)
 
-    def compared(point: Arrays, arrays: Arrays) -> tuple:
+    def compared(point: DeviceArrays, arrays: DeviceArrays) -> tuple:
         data, values = given.constant | arrays, latent_values(bound.trace_at(point, arrays))
         trace = run_apart(function.inner, data, values)
         both = function.tables(data, trace, ()), function.tables(data, trace, function.names)

@@ -25,6 +25,7 @@ from bagjax._compat import runtime
 from bagjax._compat.tracing import is_traced
 from bagjax.common.checks import Unsupported, listing
 from bagjax.core.problem import Arrays
+from bagjax.inference.density import DeviceArrays
 from bagjax.models.numpyro.binding import BoundModel, finite_points, mask_of
 from bagjax.models.numpyro.inputs import Inputs
 from bagjax.models.numpyro.pointwise.terms import (
@@ -121,13 +122,14 @@ class OverStates(Merged):
         return jnp.array(by_row).sum(0), jnp.array([log_prob(k).sum() for k in others]).sum()
 
 
-def in_one_state(model: BoundModel, _: Inputs, __: Choice) -> Callable | None:
+def in_one_state(model: BoundModel, inputs: Inputs, _: Choice) -> Callable | None:
     sites = model.sites
     plates = {plate for site in sites.observed.values() for plate in site.plates}
     names = [
         name
         for name, site in sites.latent.items()
         if site.is_discrete and not (site.is_in_control_flow or plates & site.plates)
+        if not (site.plates and inputs.longest in site.shape)
     ]
     if not names:
         return None
@@ -169,7 +171,7 @@ def _refuse_states_of_groups(function: OverStates, model: BoundModel) -> None:
     if len(entries) < 3:
         return
 
-    def table(point: Arrays, arrays: Arrays) -> jax.Array:
+    def table(point: DeviceArrays, arrays: DeviceArrays) -> jax.Array:
         values, data = latent_values(model.trace_at(point, arrays)), model.constant | arrays
         return jax.vmap(lambda state: function.terms(data, values, state)[0])(states)
 
