@@ -58,7 +58,7 @@ def main() -> None:
         case = CASES[name]
         (model, data), clusters, twin = case.load(), case.clusters, case.twin
         ours = of_bagjax(model, data, case)
-        over_twin = f"{ours / of_bagjax(twin, data, case):.2f}" if twin else ""
+        over_twin = f"{ours / of_bagjax(twin, data, case):.2f}" if twin and case.twin_bags else ""
         theirs = of_numpyro(twin or model, {k: v for k, v in data.items() if k != clusters})
         print(f"| {name} | {ours:.1f} | {over_twin} | {ours / theirs:.2f} |", flush=True)
 

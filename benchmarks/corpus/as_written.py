@@ -228,7 +228,7 @@ def coal_by_hand(count: Any, year: Any) -> None:
     factor("count", logsumexp(dist.Poisson(rates).log_prob(count).sum(1)))
 
 
-@case(disasters, coal_by_hand)
+@case(disasters, coal_by_hand, twin_bags=False)
 def coal_change_point(count: Any, year: Any) -> None:
     change = sample("change", dist.DiscreteUniform(1851, 1962))
     sample("count", dist.Poisson(jnp.where(year < change, *two_rates())), obs=count)

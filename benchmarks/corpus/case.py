@@ -11,6 +11,7 @@ class Case(NamedTuple):
     clusters: str | None = None
     #: The same posterior, rewritten by hand. NumPyro alone cannot run some of the models.
     twin: Callable | None = None
+    twin_bags: bool = True  #: False if only NumPyro can run it, as it has no term for each row.
     block_length: int | None = None
     #: How `bag` is given the model: with a "dictionary" or a "tuple" of data, or as an "mcmc".
     given_as: str = "dictionary"

@@ -260,6 +260,22 @@ def changes_at_a_row_number(y, **_):
     sample("y", dist.Normal(jnp.where(jnp.arange(len(y)) < change, early, late)), obs=y)
 
 
+def two_changes_by_hand(year, y):
+    early, late = rates()
+    first, last = (each.reshape(-1, 1) for each in np.meshgrid(*[np.arange(N)] * 2))
+    is_possible = (first >= year.min()) & (first < last) & (last <= year.max())
+    terms = dist.Normal(jnp.where((first <= year) & (year < last), early, late)).log_prob(y)
+    factor("y", logsumexp(terms.sum(1), where=is_possible[:, 0]) - 2 * np.log(np.ptp(year) + 1))
+
+
+@case({"year": np.arange(N), "y": Y}, two_changes_by_hand)
+def orders_two_changes_within_its_years(year, y):
+    (early, late), years = rates(), dist.DiscreteUniform(year.min(), year.max())
+    first, last = sample("first", years), sample("last", years)
+    factor("order", jnp.where(first < last, 0, -jnp.inf))
+    sample("y", dist.Normal(jnp.where((first <= year) & (year < last), early, late)), obs=y)
+
+
 def slabs_by_hand(X, y, group, groups):
     z = sample("z", dist.Normal(0, sample("sd", dist.HalfNormal())).expand([groups]))
     beta = sample("beta", dist.ImproperUniform(dist.constraints.real, (3,), ()))
@@ -291,6 +307,16 @@ def switch_by_hand(x, y):
 def centres_in_one_state_only(x, y):
     is_off = sample("is_off", dist.Bernoulli(0.5))
     sample("y", dist.Normal((1 - is_off) * sample("b", dist.Normal()) * (x - x.mean())), obs=y)
+
+
+def prior_from_the_data_by_hand(x, y):
+    prior = dist.Bernoulli(logits=5 * y.mean()).log_prob(np.arange(2))
+    factor("y", logsumexp(prior + dist.Normal(np.c_[[0, 1]] * line(x)).log_prob(y).sum(1)))
+
+
+@case(LINE, prior_from_the_data_by_hand)
+def takes_a_states_prior_from_the_data(x, y):
+    sample("y", dist.Normal(sample("is_on", dist.Bernoulli(logits=5 * y.mean())) * line(x)), obs=y)
 
 
 def chain():

@@ -4,6 +4,7 @@ import jax.numpy as jnp
 import numpy as np
 import numpyro
 import numpyro.distributions as dist
+import pandas as pd
 import pytest
 from numpyro import factor, plate, sample
 from numpyro.contrib.control_flow import scan
@@ -121,6 +122,40 @@ def remembers_in_its_state(y):
         return pair, None
 
     scan(step, 0, y.T)
+
+
+def skips_a_visit(y, seen):
+    mean = sample("mean", dist.Normal())
+
+    def step(last, now):
+        with plate("series", len(y)), numpyro.handlers.mask(mask=now[1]):
+            state = sample("state", dist.Bernoulli(0.2 + 0.6 * last))
+            sample("y", dist.Normal(mean * state), obs=now[0])
+        return jnp.where(now[1], state, last), None
+
+    scan(step, jnp.zeros(len(y), int), (y.T, seen.T))
+
+
+def starts_in_a_class(y, classes):
+    mean = sample("mean", dist.Normal())
+
+    def step(last, now):
+        with plate("series", len(y)):
+            state = sample("state", dist.Bernoulli(0.2 + 0.3 * last))
+            return state, sample("y", dist.Normal(mean * state), obs=now)
+
+    with plate("series", len(y)):
+        start = sample("start", dist.Categorical(jnp.ones(classes) / classes))
+    scan(step, start, y.T)
+
+
+def changes(year, y, last=None):
+    plain(year < sample("change", dist.DiscreteUniform(0, last or len(y) - 1)), y)
+
+
+def numbers_its_arms(x, y, arm, sort=False):
+    arm, names = pd.factorize(arm, sort=sort)
+    plain(x - np.asarray(x).mean() + sample("arms", dist.Normal().expand([len(names)]))[arm], y)
 
 
 def sums_its_states(y):
@@ -276,6 +311,27 @@ REMEDIES = {
         call(switches_and_counts, GROUPED | {"groups": 7}, **BY_GROUP),
     ),
     "part of the state": (call(remembers_two_steps, PANEL), call(remembers_in_its_state, PANEL)),
+    "a step depends on other states": (
+        call(skips_a_visit, PANEL | {"seen": np.arange(4 * N).reshape(N, 4) != 5}),
+        call(skips_a_visit, PANEL | {"seen": np.arange(4 * N).reshape(N, 4) != 7}),
+    ),
+    "is not its first state": (
+        call(given(starts_in_a_class, classes=3), PANEL),
+        call(given(starts_in_a_class, classes=2), PANEL),
+    ),
+    "its bounds as constants": (
+        call(changes, {"year": np.arange(N), "y": Y}, bootstrap_size="2N"),
+        call(given(changes, last=N - 1), {"year": np.arange(N), "y": Y}, bootstrap_size="2N"),
+    ),
+    # A shuffle seldom puts the second case's rare arm first.
+    "in sorted order": (
+        call(numbers_its_arms, LINE | {"arm": np.resize(["b", "a"], N)}),
+        call(given(numbers_its_arms, sort=True), LINE | {"arm": np.resize(["b", "a"], N)}),
+    ),
+    "sorted order": (
+        call(numbers_its_arms, LINE | {"arm": np.array(["b"] * (N - 4) + ["a"] * 4)}),
+        call(given(numbers_its_arms, sort=True), LINE | {"arm": np.resize(["b", "a", "b"], N)}),
+    ),
     "must lie in its plate": (call(sums_its_states, {"y": Y}), call(assigns_each_row, {"y": Y})),
     "Integrate them out, and pass": (
         call(loops_over_states, {"y": Y}),

@@ -116,6 +116,32 @@ def test_predictions_use_what_pandas_computed_in_each_replicate(by):
 
 
 @pytest.mark.long
+def test_extremes_that_are_tied_or_whole_numbers_keep_their_fitted_values():
+    def model(grade, year, y=None):
+        grade, year = np.asarray(grade), np.asarray(year)
+        a, b, c = sample("beta", dist.Normal().expand([3]))
+        mean = a * grade / grade.max() + b * (grade - grade.min()) + c * (year - year.min())
+        sample("y", dist.Normal(deterministic("mean", mean)), obs=y)
+
+    years = 1990 + np.arange(60)
+    fit = bag(model, (1.0 + np.arange(60) % 5, years, Y), num_bootstraps=6)
+    firsts = np.array([years[each > 0].min() for each in fit.counts])[:, None, None]
+    for grade in (np.array([2.0, 3]), np.array([0.0, 7])):
+        a, b, c = np.split(fit.draws["beta"], 3, -1)
+        year = np.array([1980, 2000])
+        found = fit.predict((grade, year), sites="mean").draws["mean"]
+        np.testing.assert_allclose(found, a * grade / 5 + b * (grade - 1) + c * (year - firsts))
+
+
+@pytest.mark.long
+def test_one_new_series_has_one_density():
+    fit = bag(written.draws_its_first_state, written.SERIES, num_bootstraps=2).standard
+    new = written.SERIES["y"][:3]
+    found = fit.log_predictive_density({"y": new[:1]})
+    np.testing.assert_allclose(found, fit.log_predictive_density({"y": new})[:1])
+
+
+@pytest.mark.long
 def test_ranks_are_not_predicted_from():
     fit = bag(lambda x, y: written.plain(stats.rankdata(x) / 60, y), (X, Y), num_bootstraps=2)
     with pytest.raises(ValueError, match=r"cannot hold fixed.*Compute them before the model"):

@@ -20,9 +20,10 @@ from bagjax.core.problem import Arrays
 from bagjax.core.schemes import Scheme, Units
 from bagjax.inference.density import DeviceArrays
 from bagjax.models.numpyro import layout
-from bagjax.models.numpyro.binding import BoundModel, Evaluation, close, take_rows
+from bagjax.models.numpyro.binding import BoundModel, close, take_rows
 from bagjax.models.numpyro.density import NumPyroDensity, RowWeights, gather, usual_rows
 from bagjax.models.numpyro.effects import RandomEffects, entangled, own_latents
+from bagjax.models.numpyro.pointwise.shared_states import OverStates
 from bagjax.models.numpyro.restaged import restaged
 from bagjax.models.numpyro.sites import Axes
 from bagjax.models.numpyro.weighted_model import Method, WeightedModel
@@ -78,9 +79,8 @@ class Copies(NumPyroDensity):
     def take(self, arrays: DeviceArrays, weights: RowWeights) -> DeviceArrays:
         return self._relabelled(arrays, weights, gather)
 
-    def evaluate(self, point: Arrays, weights: RowWeights) -> tuple[Evaluation, np.ndarray | None]:
-        arrays = self._relabelled(self.model.traced, weights, take_rows)
-        return self.evaluated(point, arrays, weights.weight), weights.weight
+    def on_host(self, weights: RowWeights) -> tuple[Arrays, np.ndarray | None]:
+        return self._relabelled(self.model.traced, weights, take_rows), weights.weight
 
     def _relabelled(self, arrays: dict, weights: RowWeights, take: Callable[..., dict]) -> dict:
         """A replicate's arrays, by the host's way to `take` rows or by the device's."""
@@ -126,6 +126,8 @@ def densities(
         resized = model.select(model.axes, np.zeros(capacity, int), model.sizes or ())
     for each in levels:
         resized = resized.select(each.axes, np.zeros(each.capacity, int), each.sizes)
+    if isinstance(model.function, OverStates) and resized is not model:
+        model.function.refuse_further_states(resized)
     short = usual_rows(totals, capacity) if ragged and not model.per_row else None
     apart = model.unit_specific
     copies = Copies(model, units, resized, Method.REPEAT, short, own, apart, True, levels, ragged)
@@ -162,7 +164,7 @@ def _checked(copies: Copies, scheme: Scheme) -> Copies:
     counts = max(trials, key=np.count_nonzero)
     weights = copies.weights(counts)
     both = weights, copies.weights(counts, layout.shuffled)
-    part, shuffled = (copies.evaluate(copies.copy_latents(point, each), each)[0] for each in both)
+    part, shuffled = (copies.evaluate(copies.copy_latents(point, each), each) for each in both)
     whole = model.evaluate(point)
     # The order of the levels must mean nothing, as it would in a random walk or on a map.
     sound = all(close(v.sum(), shuffled.log_probs[k].sum()) for k, v in part.log_probs.items())

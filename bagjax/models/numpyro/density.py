@@ -70,6 +70,7 @@ class NumPyroDensity(WeightedDensity[RowWeights]):
     @property
     def cost(self) -> Cost:
         log_probs = self.resized.sites.num_values(self.resized.sites.observed)
+        log_probs *= getattr(self.model.function, "terms_per_row", 1)
         values = sum(array.size for k, array in self.model.traced.items() if k in self.model.axes)
         return Cost(self.num_rows, log_probs, values, self.method is not Method.IN_PLACE)
 
@@ -175,7 +176,11 @@ class NumPyroDensity(WeightedDensity[RowWeights]):
         return at
 
     def reference(self, weights: RowWeights, position: np.ndarray) -> tuple[float, Arrays]:
-        found, by_row = self.evaluate(self.unflatten(position.astype(float)), weights)
+        model, (arrays, by_row) = self.resized, self.on_host(weights)
+        if self.model.has_shared_states:
+            counts = np.ones(self.num_rows) if by_row is None else by_row.astype(float)
+            model, arrays = self._with_counts, arrays | {COUNTS: counts}
+        found = model.evaluate(self.unflatten(position.astype(float)), arrays)
         total = float(found.log_jacobian)
         for name, log_prob in found.log_probs.items():
             if name in self.model.rows.sites and by_row is not None:
@@ -184,18 +189,16 @@ class NumPyroDensity(WeightedDensity[RowWeights]):
             total += log_prob.sum()
         return -total, found.values
 
-    def evaluate(self, point: Arrays, weights: RowWeights) -> tuple[Evaluation, np.ndarray | None]:
-        """The model in one replicate, unweighted; and the weight of each of its rows."""
+    def on_host(self, weights: RowWeights) -> tuple[Arrays, np.ndarray | None]:
+        """The model's arrays in one replicate, and the weight of each of their rows."""
         by_row = weights.weight
         if weights.index is not None:
             by_row = np.bincount(weights.index, by_row, self.num_rows)
-        return self.evaluated(point, self.resized.traced, by_row), by_row
+        return self.resized.traced, by_row
 
-    def evaluated(self, point: Arrays, arrays: Arrays, weight: np.ndarray | None) -> Evaluation:
-        if not self.model.has_shared_states:
-            return self.resized.evaluate(point, arrays)
-        counts = np.ones(self.num_rows) if weight is None else weight.astype(float)
-        return self._with_counts.evaluate(point, arrays | {COUNTS: counts})
+    def evaluate(self, point: Arrays, weights: RowWeights) -> Evaluation:
+        """The model in one replicate, unweighted."""
+        return self.resized.evaluate(point, self.on_host(weights)[0])
 
     @cached_property
     def _with_counts(self) -> BoundModel:

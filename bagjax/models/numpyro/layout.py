@@ -56,6 +56,13 @@ def lay_out(
     return RowWeights(rows[0], rows[2], labels, [each[0] for each in levels], level_labels)
 
 
+def beginning_with(rows: RowWeights, row: int) -> RowWeights:
+    """The same replicate, with the copies of this row first."""
+    order = np.argsort(rows.index != row, kind="stable")
+    labels = {entry: each[order] for entry, each in rows.labels.items()}
+    return rows._replace(index=rows.index[order], weight=rows.weight[order], labels=labels)
+
+
 def as_they_appear(rows: RowWeights, effects: Sequence[RandomEffects]) -> RowWeights:
     """The same replicate, with its levels in the order of their first rows, as a model may number
     them. Nested levels stay as they are."""

@@ -41,7 +41,7 @@ class Lead(NamedTuple):
 def with_lead(model: WeightedModel, data: dict[str, Any]) -> tuple[dict[str, Any], Lead]:
     """The data to run on. They are as given unless the model may look at its labels' values."""
     has_levels = any(site.indexed_by is not None for site in model.sites.latent.values())
-    columns = _labels(model, model.inputs.given)
+    columns = label_columns(model, model.inputs.given)
     if model.traced or model.sizes is None or not (has_levels and columns):
         return data, Lead()
     firsts = [np.flatnonzero(~each.duplicated()) for each in columns.values()]
@@ -68,8 +68,8 @@ def refuse_renumbering(
     model: WeightedModel, data: dict[str, Any], name: str, is_effect: bool
 ) -> None:
     """For a site to which these data add levels."""
-    new = _labels(model, data)
-    for key, fitted in _labels(model, model.inputs.given).items():
+    new = label_columns(model, data)
+    for key, fitted in label_columns(model, model.inputs.given).items():
         unseen = sorted(set(new[key].dropna()) - set(fitted))
         counts_it = unseen and fitted.nunique() in model.sites.reported[name]
         if counts_it and not (is_effect and unseen[0] > max(fitted.dropna())):
@@ -79,7 +79,9 @@ def refuse_renumbering(
             )
 
 
-def _labels(model: WeightedModel, data: dict[str, Any]) -> dict[tuple[str, object], pd.Series]:
+def label_columns(
+    model: WeightedModel, data: dict[str, Any]
+) -> dict[tuple[str, object], pd.Series]:
     """The columns that hold text or whole numbers in the fitted data."""
 
     def table(value: Any, axis: int) -> pd.DataFrame:

@@ -25,6 +25,7 @@ from bagjax.models.numpyro.copies import densities
 from bagjax.models.numpyro.density import NumPyroDensity
 from bagjax.models.numpyro.effects import RandomEffects, own_latents
 from bagjax.models.numpyro.observed_groups import ObservedGroups
+from bagjax.models.numpyro.pointwise.shared_states import PICK
 from bagjax.models.numpyro.reparametrised import POSITION, NonCentred, Reparametrised
 from bagjax.models.numpyro.rescalings import Rescalings, Unfixable
 from bagjax.models.numpyro.restaged import Restaged
@@ -376,7 +377,7 @@ class NumPyroProblem(ModelProblem):
             notes.append(f"Site {listing(own)} is drawn given each unit's own, original rows.")
         if apart := [name for name in self.kept if name not in bagged]:
             notes.append(f"Site {listing(apart)} belongs to single units: see fit.standard for it.")
-        if large := [name for name in sites.reported if name not in self.kept]:
+        if large := [name for name in sites.reported if name not in {*self.kept, PICK}]:
             notes.append(f"Site {listing(large)} was not kept; keep it with deterministic=[...].")
         return tuple(notes)
 

@@ -62,26 +62,43 @@ class Rescalings:
         joined = self._record(after_fitted(self.model, np.arange(count), data)).tape
         if own.outline != self._whole.outline:
             raise ValueError("The model takes other steps on so few rows. Give it more of them.")
-        self._check(joined, np.arange(count))
-        values: dict[int, Any] = dict(own.tape.constants)
+        if joined.outline != self._whole.tape.outline:
+            raise Unfixable
+        whole = self._whole.tape.constants
+        values: dict[int, Any] = own.tape.constants | {slot: whole[slot] for slot in slots.fixed}
         for slot, axis in slots.rows.items():
             values[slot] = np.delete(joined.constants[slot], np.s_[:count], axis)
+
+        def fill(some: list[int], columns: Any) -> None:
+            ends = np.cumsum([values[slot].size // len(columns) for slot in some])
+            for slot, part in zip(some, jnp.split(columns, ends[:-1], 1), strict=True):
+                axis, kind = slots.rows.get(slot), values[slot].dtype
+                part = (part if kind.kind == "f" else jnp.round(part)).astype(kind)
+                shape = np.moveaxis(values[slot], axis, 0).shape if axis else values[slot].shape
+                values[slot] = (
+                    jnp.moveaxis(part.reshape(shape), 0, axis) if axis else part.reshape(shape)
+                )
+
+        def on_the_fitted_scale(some: list[int]) -> np.ndarray:
+            columns, fitted = (self._columns(tape, some) for tape in (joined, self._whole.tape))
+            return columns[count:] + _design(columns[count:]) @ _shift(columns, fitted)
+
+        # New rows can move an extreme that is tied in the fitted ones, and so in every replicate.
+        fitted_rows, steady = np.arange(count), slots.rows.keys() & slots.fixed
+        if moved := [
+            k for k in sorted(steady) if not self._is_same(joined, k, fitted_rows, slots.rows)
+        ]:
+            if not all(map(self._is_number, moved)):
+                raise Unfixable
+            fill(moved, on_the_fitted_scale(moved))
         if slots.rescaled:
-            columns = self._columns(joined)
-            new = columns[count:] + _design(columns[count:]) @ _shift(columns, self._fitted)
-            centre, scale = self._fitted.mean(0), _unit(self._fitted.std(0))
+            new, centre = on_the_fitted_scale(slots.rescaled), self._fitted.mean(0)
+            scale = _unit(self._fitted.std(0))
             shift = _site(_MAP, (len(scale) + 1, len(scale))) * scale
-            moved = new + jnp.matmul(_design((new - centre) / scale), shift)
-            ends = np.cumsum([values[slot].size // len(new) for slot in slots.rescaled])
-            for slot, part in zip(slots.rescaled, jnp.split(moved, ends[:-1], 1), strict=True):
-                shape = np.moveaxis(values[slot], slots.rows[slot], 0).shape
-                values[slot] = jnp.moveaxis(part.reshape(shape), 0, slots.rows[slot])
+            fill(slots.rescaled, new + jnp.matmul(_design((new - centre) / scale), shift))
         if slots.statistics:
-            whole = self._statistics(self._whole.tape)
-            moved = whole + _unit(whole) * _site(_OTHERS, whole.shape)
-            ends = np.cumsum([values[slot].size for slot in slots.statistics])
-            for slot, part in zip(slots.statistics, jnp.split(moved, ends[:-1]), strict=True):
-                values[slot] = part.reshape(values[slot].shape)
+            found = self._statistics(self._whole.tape)
+            fill(slots.statistics, (found + _unit(found) * _site(_OTHERS, found.shape))[None])
         own.play(Player(own.tape, values))
 
     def sites(self, data_sets: Iterable[np.ndarray]) -> Arrays:
@@ -92,7 +109,10 @@ class Rescalings:
             self._check(tape, rows)
             if _MAP in found:
                 centre, scale = self._fitted.mean(0), _unit(self._fitted.std(0))
-                before, after = ((k - centre) / scale for k in (self._fitted, self._columns(tape)))
+                before, after = (
+                    (k - centre) / scale
+                    for k in (self._fitted, self._columns(tape, self._slots.rescaled))
+                )
                 found[_MAP].append(_shift(np.vstack([before[rows], before]), after))
             if _OTHERS in found:
                 whole = self._statistics(self._whole.tape)
@@ -118,15 +138,15 @@ class Rescalings:
             other = self._on(taken).tape
             if other.outline == whole.outline and (other.lengths == whole.lengths).all():
                 varying |= {k for k in whole.constants if not self._is_same(other, k, taken, rows)}
-        floats = sorted(slot for slot in varying if whole.kinds[slot].dtype.kind == "f")
-        rescaled = [slot for slot in floats if slot in rows]
+        numbers = sorted(filter(self._is_number, varying))
+        rescaled = [slot for slot in numbers if slot in rows]
         sized = {
             k for k in whole.constants.keys() - rows if not self._is_same(doubled, k, None, {})
         }
         if sum(whole.constants[slot].size for slot in rescaled) > _MOST_COLUMNS * count:
             raise Unfixable
-        fixed = whole.constants.keys() - floats - (sized - varying)
-        return _Constants(rows, rescaled, [k for k in floats if k not in rows], sorted(fixed))
+        fixed = whole.constants.keys() - numbers - (sized - varying)
+        return _Constants(rows, rescaled, [k for k in numbers if k not in rows], sorted(fixed))
 
     @cached_property
     def _whole(self) -> Recording:
@@ -134,7 +154,7 @@ class Rescalings:
 
     @cached_property
     def _fitted(self) -> np.ndarray:
-        return self._columns(self._whole.tape)
+        return self._columns(self._whole.tape, self._slots.rescaled)
 
     def _check(self, tape: Tape, rows: np.ndarray) -> None:
         """That all else is as on the whole data, where the tape begins with these rows."""
@@ -151,11 +171,14 @@ class Rescalings:
             found = found.take(range(len(rows)), axes[slot])
         return expected.shape == found.shape and np.allclose(expected, found, 1e-12, 0, True)
 
-    def _columns(self, tape: Tape) -> np.ndarray:
-        parts = (
-            np.moveaxis(tape.constants[k], self._slots.rows[k], 0) for k in self._slots.rescaled
-        )
-        return np.hstack([each.reshape(len(each), -1) for each in parts])
+    def _is_number(self, slot: int) -> bool:
+        """Whole numbers may be labels, which no map should touch."""
+        has_labels = any(site.indexed_by is not None for site in self.model.sites.latent.values())
+        return self._whole.tape.kinds[slot].dtype.kind in ("f" if has_labels else "fi")
+
+    def _columns(self, tape: Tape, slots: list[int]) -> np.ndarray:
+        parts = (np.moveaxis(tape.constants[slot], self._slots.rows[slot], 0) for slot in slots)
+        return np.hstack([each.reshape(len(each), -1) for each in parts], dtype=float)
 
     def _statistics(self, tape: Tape) -> np.ndarray:
         return np.concatenate([tape.constants[slot].ravel() for slot in self._slots.statistics])

@@ -9,7 +9,7 @@ records other steps. It is run again with all the original rows after its own, w
 padding. That would change a statistic, so a model with one is refused if it comes to this.
 """
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
@@ -26,6 +26,7 @@ from bagjax.models.numpyro import layout
 from bagjax.models.numpyro.binding import BoundModel, Evaluation, close, take_rows
 from bagjax.models.numpyro.density import NumPyroDensity, RowWeights
 from bagjax.models.numpyro.effects import RandomEffects, entangled, own_latents
+from bagjax.models.numpyro.lead import label_columns
 from bagjax.models.numpyro.pointwise.subsets import OnAllRows
 from bagjax.models.numpyro.recording import Padding, Recording, padding_of
 from bagjax.models.numpyro.weighted_model import Method, WeightedModel
@@ -163,8 +164,8 @@ class Restaged(NumPyroDensity):
     def take(self, arrays: DeviceArrays, weights: RowWeights) -> DeviceArrays:
         return dict(weights.arrays)
 
-    def evaluate(self, point: Arrays, weights: RowWeights) -> tuple[Evaluation, np.ndarray | None]:
-        return self.resized.evaluate(point, weights.arrays), None
+    def on_host(self, weights: RowWeights) -> tuple[Arrays, np.ndarray | None]:
+        return weights.arrays, None
 
     def _arguments(self, rows: RowWeights, spare: np.ndarray | int = 0) -> Arrays | None:
         found = self.data_sets.record(rows)
@@ -230,6 +231,18 @@ def _player(template: Recording, padding: Padding) -> Callable[..., None]:
     return lambda **arguments: template.play(padding.player(arguments))
 
 
+def _rows_of_other_levels(
+    model: WeightedModel, effects: list[RandomEffects]
+) -> Iterator[tuple[str, int]]:
+    """For each column that may be a fixed factor's labels: a row whose level is not the first."""
+    lengths = {n for site in model.sites.latent.values() for n in site.shape or (1,)}
+    own = {entry for effect in effects for entry in effect.lookups}
+    for (entry, _), column in label_columns(model, model.inputs.given).items():
+        levels = pd.factorize(column)[0]
+        if entry not in own and levels.max() > 0 and lengths & {levels.max(), levels.max() + 1}:
+            yield entry, int(np.argmax(levels > 0))
+
+
 def _checked(density: Restaged, scheme: Scheme) -> Restaged:
     """Compare a replicate with a shuffled one, and with the original data; and those with their
     padded recording."""
@@ -254,6 +267,14 @@ def _checked(density: Restaged, scheme: Scheme) -> Restaged:
     rows = data_sets.lay_out(counts)
     shuffled = layout.as_they_appear(data_sets.lay_out(counts, layout.shuffled), data_sets.effects)
     part, other = exactly(rows), exactly(shuffled)
+    for entry, row in _rows_of_other_levels(model, data_sets.effects):
+        moved = exactly(layout.as_they_appear(layout.beginning_with(rows, row), data_sets.effects))
+        if not all(close(v.sum(), moved.log_probs[k].sum()) for k, v in part.log_probs.items()):
+            raise Unsupported(
+                f"The model numbers the labels in {entry!r} as they appear, so its coefficients "
+                "would swap places between bootstrap data sets. Number them in sorted order, as "
+                "pd.factorize does with sort=True."
+            )
     expected = take_rows(whole.log_probs, model.rows.sites, rows.index)
     alone = all(close(expected[name], part.log_probs[name]) for name in model.rows.sites)
     alone &= has_same_priors(part, data_sets.sources(rows))
@@ -261,7 +282,7 @@ def _checked(density: Restaged, scheme: Scheme) -> Restaged:
 
     weights, sources = density.weights(np.ones_like(counts)), density._whole_sources
     point = copied(model.point, {k: (axis, weights.sources[k]) for k, (axis, _) in sources.items()})
-    padded = density.evaluate(point, weights)[0]
+    padded = density.evaluate(point, weights)
     observed = density.resized.sites.observed.keys() - map(padding_of, sources)
     totals = [
         sum(found.log_probs[name].sum() for name in names)

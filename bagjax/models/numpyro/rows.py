@@ -8,7 +8,7 @@ import numpy as np
 
 from bagjax.common.checks import Unsupported, listing, names_among, one_of
 from bagjax.core.problem import Arrays
-from bagjax.models.numpyro.sites import Observed, Sites, parts_of
+from bagjax.models.numpyro.sites import Observed, Sites, is_prior, parts_of
 
 _CHOOSE = (
     "Name the sites that share the rows to resample with sites=[...] or plate=..., or name "
@@ -46,7 +46,7 @@ def find_rows(sites: Sites, choice: Choice) -> Rows:
     axes = {name: _row_axis(name, site, choice.plate) for name, site in chosen.items()}
     for name, site in chosen.items():
         # A lone number is a penalty or a soft constraint only if it has nothing to do with data.
-        is_data = choice.sites or (site.reads and not site.restates)
+        is_data = not is_prior(name) and (choice.sites or (site.reads and not site.restates))
         if axes[name] is None and (is_data or set(axes.values()) == {None}):
             raise unsplit(name)
     weighted = {name: axis for name, axis in axes.items() if axis is not None}

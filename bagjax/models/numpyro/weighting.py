@@ -32,7 +32,7 @@ from bagjax.models.numpyro.pointwise.terms import rewrite_in
 from bagjax.models.numpyro.pointwise.totals import InEqualShares
 from bagjax.models.numpyro.probes import Probe
 from bagjax.models.numpyro.rows import Choice, find_rows, unsplit
-from bagjax.models.numpyro.sites import Axes, axes_of_length
+from bagjax.models.numpyro.sites import Axes, axes_of_length, is_prior
 from bagjax.models.numpyro.weighted_model import Method, WeightedModel
 
 #: The model on some rows, as a function of a point; None if its latents change shape there.
@@ -90,7 +90,8 @@ class _Trial:
         reads = {name: site.reads for name, site in model.sites.observed.items()}
         self.read = frozenset().union(*(reads[name] for name in rows.sites))
         #: Data of the sites that are held fixed, which may have N rows of their own.
-        self.held = frozenset().union(*(reads[name] for name in reads.keys() - rows.sites))
+        fixed = [name for name in reads if name not in rows.sites and not is_prior(name)]
+        self.held = frozenset().union(*(reads[name] for name in fixed))
         self.axes = axes_of_length(rows.count, inputs.shapes, but=self.held - self.read)
         # So few rows that any statistic of the data changes, and a length that nothing else has.
         shapes = [*inputs.shapes.values(), *model.sites.reported.values()]
@@ -235,7 +236,8 @@ class _Trial:
             f"The log-probabilities of site {self.failed_site!r} cannot be matched one to one with "
             f"rows of the data ({self.model.inputs.describe()}), so counts would not give the "
             "resampled data's posterior. For a time series, pass block_length=. Otherwise pass "
-            "every array with rows in data, and take the sizes of plates from their shapes. To "
+            "every array with rows in data, and take the sizes of plates from their shapes. Number "
+            "labels in sorted order. To "
             "multiply each log-probability by a count anyway, with all else computed from the "
             f"original data, pass sites={list(self.rows.sites)}."
         )

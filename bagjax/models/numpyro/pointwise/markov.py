@@ -10,6 +10,7 @@ time: the log density of its observation given the earlier ones.
 
 import math
 from collections.abc import Callable, Collection
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import reduce
 from typing import Any
@@ -41,6 +42,8 @@ from bagjax.models.numpyro.rows import Choice
 
 #: Stands for a log density of minus infinity, whose sums would have no gradient.
 _IMPOSSIBLE = -1e30
+#: Each shows a longer memory at a single step with a chance of a half or more.
+_TEST_SEQUENCES = 30
 
 
 @dataclass(frozen=True, eq=False)
@@ -51,6 +54,9 @@ class _Filtered(Merged):
     starts: dict[str, str]  #: The sites before the `scan` that hold those sites' first values.
     observed: tuple[str, ...]
     unknown: frozenset[str]  #: The deterministic sites that are made from states.
+    steps_per_row: int | None  #: None for a lone series.
+    #: Whether all series can be run on one sequence, which spares each its lookups of parameters.
+    is_narrow: bool
     lagged: frozenset[str] = frozenset()  #: The sites that depend on the state before.
 
     @property
@@ -60,6 +66,10 @@ class _Filtered(Merged):
     @property
     def count(self) -> int:
         return len(next(iter(self.states.values())))
+
+    @property
+    def terms_per_row(self) -> int:
+        return self.count**2 * (self.steps_per_row or 1)
 
     def __call__(self, **data: Any) -> None:
         trace = self.run(data)
@@ -79,7 +89,7 @@ class _Filtered(Merged):
         start = jnp.full(steps.shape[2:], -math.log(self.count))
         terms = jax.lax.scan(forward, start, steps)[1]
         terms = jnp.where(terms < _IMPOSSIBLE / 2, -jnp.inf, terms)
-        if terms[0].size > 1:
+        if self.steps_per_row:
             plates = trace[next(iter(self.states))]["cond_indep_stack"]
             emit_terms(self.observed, terms.sum(0), seen.any(0), plates)
         elif all(is_in_control_flow(trace[name]) for name in self.observed):
@@ -104,7 +114,10 @@ class _Filtered(Merged):
         is_odd = (np.arange(shape[0]) % 2 == 1).reshape(-1, *[1] * len(shape[1:]))
 
         def alternating(even: jax.Array, odd: jax.Array) -> dict[str, jax.Array]:
-            return self.at(data, trace, jnp.broadcast_to(jnp.where(is_odd, odd, even), shape))
+            sequence = jnp.where(is_odd, odd, even)
+            sequence = sequence if self.is_narrow else jnp.broadcast_to(sequence, shape)
+            found = self.run_in(data, trace, sequence)
+            return {name: _steps(found[name], log_prob, shape) for name in self.names}
 
         constant = jax.vmap(alternating)(states, states)
         pairs = jax.vmap(jax.vmap(alternating, (None, 0)), (0, None))(states, states)
@@ -115,14 +128,19 @@ class _Filtered(Merged):
             for name in self.names
         }
 
-    def at(self, data: dict, trace: dict, sequence: Any) -> dict[str, jax.Array]:
-        """By site, each step's log density in these joint states."""
+    def run_in(self, data: dict, trace: dict, sequence: Any) -> dict[str, Site]:
+        """In this sequence of joint states."""
         values = {name: jnp.asarray(each)[sequence[1:]] for name, each in self.states.items()}
         for start, name in self.starts.items():
-            first = jnp.asarray(self.states[name])[sequence[0]]
-            values[start] = first.reshape(jnp.shape(trace[start]["value"]))
-        found = run_apart(self.inner, data, latent_values(trace) | values)
-        return {name: self._steps(found, name, log_prob) for name in self.names}
+            values[start] = jnp.asarray(self.states[name])[sequence[0]]
+
+        def narrowed(step: Callable, start: Any, first: Any) -> Any:
+            model = handlers.substitute(step, {name: values[name][0] for name in self.states})
+            later = _next_carry(model, start, first)
+            return jax.tree.map(lambda a, b: _cut(jnp.asarray(a), b.shape), start, later)
+
+        model = edit_scan_start(self.inner, narrowed) if self.is_narrow else self.inner
+        return run_apart(model, data, latent_values(trace) | values)
 
     def shape(self, trace: dict[str, Site]) -> tuple[int, ...]:
         """(step, *series)."""
@@ -131,16 +149,7 @@ class _Filtered(Merged):
 
     def _counts(self, trace: dict[str, Site], names: Collection[str]) -> jax.Array:
         """Of these sites' entries that are not masked."""
-        return reduce(jnp.add, (self._steps(trace, name, _is_unmasked) for name in names))
-
-    def _steps(self, trace: dict[str, Site], name: str, of: Callable) -> jax.Array:
-        """Something of a site's entries, summed within each step of each series."""
-        (count, *series), is_inside = self.shape(trace), is_in_control_flow(trace[name])
-        values = of(trace[name]) if is_inside else of(trace[name])[None]
-        aligned = [1] * values.ndim + series
-        inner = tuple(axis for axis in range(1 - values.ndim, 0) if aligned[axis] == 1)
-        sums = values.sum(inner).reshape(len(values), *series)
-        return jnp.pad(sums, [(1, 0) if is_inside else (0, count - 1), *[(0, 0)] * len(series)])
+        return reduce(jnp.add, (_steps(trace[k], _is_unmasked, self.shape(trace)) for k in names))
 
 
 def filtered(model: BoundModel, _: Inputs, __: Choice) -> Callable | None:
@@ -148,9 +157,9 @@ def filtered(model: BoundModel, _: Inputs, __: Choice) -> Callable | None:
     discrete = {name: site for name, site in sites.latent.items() if site.is_discrete}
     if not (inside := [name for name, site in discrete.items() if site.is_in_control_flow]):
         return None
-    support = supports(model, inside)
-    grids = np.meshgrid(*support.values(), indexing="ij")
-    states = {name: grid.ravel() for name, grid in zip(support, grids, strict=True)}
+    support = supports(model, discrete)
+    grids = np.meshgrid(*(support[name] for name in inside), indexing="ij")
+    states = {name: grid.ravel() for name, grid in zip(inside, grids, strict=True)}
     before = [name for name in discrete if name not in inside]
     observed = [
         name
@@ -158,10 +167,19 @@ def filtered(model: BoundModel, _: Inputs, __: Choice) -> Callable | None:
         if site.is_in_control_flow or sites.parents[name] & discrete.keys()
     ]
     unknown = frozenset(name for name in sites.computed if sites.parents[name] & discrete.keys())
+    length, *series = sites.reported[inside[0]]
+    steps = length if math.prod(series) > 1 else None
     try:
-        starts = dict(zip(before, inside, strict=True)) if before else {}
-        function = _Filtered(model.function, states, starts, tuple(observed), unknown)
-        return _tested(function, BoundModel.of(function, model.traced, model.constant), model)
+        starts = dict(zip(before, inside, strict=False))
+        if len(before) not in (0, len(inside)) or any(
+            not np.array_equal(support[start], support[name]) for start, name in starts.items()
+        ):
+            raise ValueError(f"site {listing(before)} is not its first state")
+        function = _Filtered(model.function, states, starts, tuple(observed), unknown, steps, False)
+        if steps:
+            with suppress(ValueError, TypeError, IndexError):  # The series may start apart.
+                return _tested(replace(function, is_narrow=True), model)
+        return _tested(function, model)
     except (ValueError, TypeError, IndexError) as error:
         raise Unsupported(
             f"Discrete site {listing(inside)} cannot be summed out ({error}). Each step may depend "
@@ -170,39 +188,40 @@ def filtered(model: BoundModel, _: Inputs, __: Choice) -> Callable | None:
         ) from error
 
 
-def _tested(function: _Filtered, bound: BoundModel, given: BoundModel) -> _Filtered:
+def _tested(function: _Filtered, given: BoundModel) -> _Filtered:
     """With the sites that look back, if nothing looks farther."""
-    rng = np.random.default_rng(0)
+    bound, rng = BoundModel.of(function, given.traced, given.constant), np.random.default_rng(0)
     name = next(iter(function.states))
     length, *series = given.sites.reported[name]
-    sequence = rng.integers(function.count, size=(length + 1, *series))
-    pick = np.roll(sequence, 1, 0), sequence, *np.indices(sequence.shape)
+    sequences = rng.integers(function.count, size=(_TEST_SEQUENCES, length + 1, *series))
+    outside = [*bound.sites.latent, *given.sites.observed.keys() - function.observed]
 
     def compared(point: DeviceArrays, arrays: DeviceArrays) -> tuple:
         data, values = given.constant | arrays, latent_values(bound.trace_at(point, arrays))
         trace = run_apart(function.inner, data, values)
-        both = function.tables(data, trace, ()), function.tables(data, trace, function.names)
-        # What is left outside the sum must be the same in any states, or in the last.
-        chosen = {k: jnp.asarray(each)[sequence[1:]] for k, each in function.states.items()}
-        last = {k: jnp.full(sequence[1:].shape, each[-1]) for k, each in function.states.items()}
-        runs = [
-            run_apart(function.inner, data, values | each)
-            for each in (chosen, last, {k: 0 * v + function.states[k][0] for k, v in last.items()})
-        ]
-        outside = [*bound.sites.latent, *given.sites.observed.keys() - function.observed]
-        rest = [[log_prob(run[k]).sum() for k in outside] for run in runs]
-        picked = jax.tree.map(lambda table: table[pick], both)
-        return function.at(data, trace, sequence), *picked, jnp.array(rest)
+        both = [function.tables(data, trace, lagged) for lagged in ((), function.names)]
+
+        def agreement(sequence: jax.Array) -> tuple:
+            found = replace(function, is_narrow=False).run_in(data, trace, sequence)
+            pick = jnp.roll(sequence, 1, 0), sequence, *np.indices(sequence.shape)
+            exact = {k: _steps(found[k], log_prob, sequence.shape) for k in function.names}
+            agree = [
+                {k: jnp.allclose(v, each[k][pick], 1e-9, 1e-11, True) for k, v in exact.items()}
+                for each in both
+            ]
+            return *agree, jnp.array([log_prob(found[name]).sum() for name in outside])
+
+        return jax.lax.map(agreement, sequences)
 
     arguments = next(random_points(bound, rng, 1.0)), given.traced
     with runtime.precision():
         program = runtime.compiled_by_content(compared, *arguments, quick=True)
-        exact, constant, pairs, rest = jax.device_get(program(*arguments))
-    if not all(close(exact[name], pairs[name]) for name in exact):
+        constant, pairs, rest = jax.device_get(program(*arguments))
+    if not all(each.all() for each in pairs.values()):
         raise ValueError("a step depends on other states")
     if not all(close(rest[0], each) for each in rest):
         raise ValueError("a site outside the scan, or a continuous latent, depends on it")
-    lagged = {name for name in exact if not close(exact[name], constant[name])}
+    lagged = {name for name, each in constant.items() if not each.all()}
     return replace(function, lagged=frozenset({*lagged, *function.states}))
 
 
@@ -211,11 +230,30 @@ def with_fitting_carries(function: Callable) -> Callable:
     that where it enumerates, and a start in 32 bits meets it in 64."""
 
     def fitted(step: Callable, start: Any, first: Any) -> Any:
-        with handlers.block():
-            later = jax.eval_shape(lambda: handlers.seed(step, 0)(start, first)[0])
+        later = _next_carry(step, start, first)
         return jax.tree.map(lambda a, b: jnp.broadcast_to(a, b.shape).astype(b.dtype), start, later)
 
     return edit_scan_start(function, fitted)
+
+
+def _steps(site: Site, of: Callable, shape: tuple[int, ...]) -> jax.Array:
+    """Something of a site's entries, summed within each step of each series."""
+    (count, *series), is_inside = shape, is_in_control_flow(site)
+    values = of(site) if is_inside else of(site)[None]
+    aligned = [1] * values.ndim + series
+    inner = tuple(axis for axis in range(1 - values.ndim, 0) if aligned[axis] == 1)
+    sums = values.sum(inner).reshape(len(values), *series)
+    return jnp.pad(sums, [(1, 0) if is_inside else (0, count - 1), *[(0, 0)] * len(series)])
+
+
+def _next_carry(step: Callable, carry: Any, given: Any) -> Any:
+    """Its shapes and types."""
+    with handlers.block():
+        return jax.eval_shape(lambda: handlers.seed(step, 0)(carry, given)[0])
+
+
+def _cut(array: jax.Array, shape: tuple[int, ...]) -> jax.Array:
+    return jnp.broadcast_to(array[tuple(map(slice, shape[len(shape) - array.ndim :]))], shape)
 
 
 def _is_unmasked(site: Site) -> jax.Array:

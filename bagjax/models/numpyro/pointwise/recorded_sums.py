@@ -21,7 +21,7 @@ from bagjax.models.numpyro.inputs import Inputs
 from bagjax.models.numpyro.pointwise.terms import Merged, emit_terms
 from bagjax.models.numpyro.recording import Recording
 from bagjax.models.numpyro.rows import Choice, candidates
-from bagjax.models.numpyro.sites import axes_of_length
+from bagjax.models.numpyro.sites import axes_of_length, is_prior
 
 
 @dataclass(frozen=True, eq=False)
@@ -83,6 +83,7 @@ def unsummed(model: BoundModel, inputs: Inputs, choice: Choice) -> Callable | No
     """None also if something of the rows is left in a total, which `rows` then refuses."""
     sites = candidates(model.sites.observed, choice)
     lone = [k for k, site in sites.items() if site.is_factor and not (site.shape or site.is_masked)]
+    lone = [name for name in lone if not is_prior(name)]
     if model.traced or not (names := vary_with_rows(model, inputs, lone)):
         return None
     function = _Unsummed(model.function, names)

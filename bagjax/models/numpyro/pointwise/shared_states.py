@@ -1,16 +1,16 @@
 """Discrete latents that all the rows share, such as a change point.
 
 With counts w, the likelihood is the sum over states s of p(s) exp(sum_n w_n t_n(s)), which is no
-sum over rows. So this is the one kind of model that is told its counts. Each row's term is r_n, the
-log of its mean density over the states, and one more factor holds all the rest. Without counts that
-factor ignores the rows, so the tests of `weighting` see an ordinary model, with every state in it.
+sum over rows. So this is the one kind of model that is told its counts, and then one factor holds
+it all. Without them, each row's term is the log of its mean density over the states. The tests of
+`weighting` then see an ordinary model, with every state in it.
 
 The state itself is drawn from its conditional posterior, by inverting that at a spare latent.
 """
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import jax
@@ -26,7 +26,7 @@ from bagjax._compat.tracing import is_traced
 from bagjax.common.checks import Unsupported, listing
 from bagjax.core.problem import Arrays
 from bagjax.inference.density import DeviceArrays
-from bagjax.models.numpyro.binding import BoundModel, finite_points, mask_of
+from bagjax.models.numpyro.binding import BoundModel, finite_points, mask_of, random_points
 from bagjax.models.numpyro.inputs import Inputs
 from bagjax.models.numpyro.pointwise.terms import (
     Merged,
@@ -50,16 +50,20 @@ _MOST_STATES, _MOST_TERMS = 2**14, 2**26
 
 @dataclass(frozen=True, eq=False)
 class _InOneState(Merged):
-    """What the other rewrites work on. Its state is the last, unless it is given one."""
+    """What the other rewrites work on. Its state is the usual one, unless it is given another."""
 
     states: Arrays  #: By site, its value in each joint state.
     dependents: frozenset[str]  #: The latent and deterministic sites that are made from those.
+    usual: int = -1  #: The number of a state that is possible.
 
     def __call__(self, **data: Any) -> None:
-        state = data.pop(_STATE, None) or {name: each[-1] for name, each in self.states.items()}
+        state = data.pop(_STATE, None) or {k: each[self.usual] for k, each in self.states.items()}
         values = {name: jnp.asarray(each) for name, each in state.items()}
         trace = run_hiding(handlers.substitute(self.inner, values), data, values)
-        numpyro.factor(self.prior, sum(log_prob(trace[name]).sum() for name in values))
+        # A replicate's own bounds, such as its last year, may leave some states out.
+        sites = (trace[name] for name in values)
+        priors = (jnp.where(k["fn"].support(k["value"]), log_prob(k), -jnp.inf) for k in sites)
+        numpyro.factor(self.prior, sum(each.sum() for each in priors))
 
     @property
     def prior(self) -> str:
@@ -77,19 +81,25 @@ class OverStates(Merged):
         counts, given, computed = data.pop(COUNTS, None), self.given, self.computed
         usual = run_hiding(self.inner, data, {*self.rows, given.prior, *computed})
         values = latent_values(usual)
-        table, joint = jax.vmap(lambda state: self.terms(data, values, state))(given.states)
-        joint += log_prob(usual[given.prior]) - joint[-1]  # The last state's sites are all seen.
+        table, prior, rest = jax.vmap(lambda state: self.terms(data, values, state))(given.states)
+        joint = prior + rest - rest[given.usual]  # Those sites have been seen in the usual state.
 
-        terms = jax.nn.logsumexp(table, 0) - math.log(len(table))
-        if counts is not None:
-            joint += (jnp.where(counts > 0, table - terms, 0) * counts).sum(1)
+        if counts is None:
+            terms = jax.nn.logsumexp(table, 0) - math.log(len(table))
+            # A prior sums to 1 whatever data it reads. With uneven weights, the tests see those.
+            uneven = np.random.default_rng(0).random(len(table))
+            total = jax.nn.logsumexp(joint + uneven)
+        else:
+            terms = jnp.zeros(table.shape[1])
+            joint += (jnp.where(counts > 0, table, 0) * counts).sum(1)
+            total = jax.nn.logsumexp(joint)
         masks = [
             _by_row(jnp.broadcast_to(mask_of(usual[k]["fn"]), log_prob(usual[k]).shape), axis)
             for k, axis in self.rows.items()
         ]
         plates = [CondIndepStackFrame(self.plate, -1, len(terms))] if self.plate else []
         emit_terms(self.rows, terms, jnp.any(jnp.array(masks), 0), plates)
-        numpyro.factor(given.prior, jax.nn.logsumexp(joint))
+        numpyro.factor(given.prior, total)
 
         chances = jnp.cumsum(jax.nn.softmax(jax.lax.stop_gradient(joint)))
         quantile = jax.scipy.special.ndtr(numpyro.sample(PICK, dist.Normal()))
@@ -99,6 +109,10 @@ class OverStates(Merged):
         for name, value in (state | {k: drawn[k]["value"] for k in computed}).items():
             numpyro.deterministic(name, value)
 
+    @property
+    def terms_per_row(self) -> int:
+        return len(next(iter(self.given.states.values())))
+
     def conditional(self, **data: Any) -> None:
         """The model, with the states as sites for a handler to set."""
         state = {
@@ -107,19 +121,31 @@ class OverStates(Merged):
         }
         run_hiding(self.inner, data | {_STATE: state}, [self.given.prior])
 
-    def terms(self, data: dict, values: dict, state: dict) -> tuple[jax.Array, jax.Array]:
-        """In one state: each row's log density, and the sum of all else that may vary with it."""
+    def terms(self, data: dict, values: dict, state: dict) -> tuple[jax.Array, ...]:
+        """In one state: each row's log density, its own, and all else that may vary with it."""
         trace = run_apart(self.inner, data | {_STATE: state}, values)
         by_row = [_by_row(log_prob(trace[name]), axis) for name, axis in self.rows.items()]
         others = [
             site
             for name, site in trace.items()
-            if site["type"] == "sample" and name not in self.rows
+            if site["type"] == "sample" and name not in {*self.rows, self.given.prior}
             if site["is_observed"] or name in self.given.dependents
         ]
         for site in others:
             _refuse_varying_support(site)
-        return jnp.array(by_row).sum(0), jnp.array([log_prob(k).sum() for k in others]).sum()
+        rest = jnp.array([log_prob(site).sum() for site in others]).sum()
+        return jnp.array(by_row).sum(0), log_prob(trace[self.given.prior]), rest
+
+    def refuse_further_states(self, model: BoundModel) -> None:
+        """For the model on another number of rows."""
+        listed = self.given.states
+        written = replace(model, function=self.given.inner, _cache=[])
+        for name, values in supports(written, listed).items():
+            if not np.isin(values, listed[name]).all():
+                raise Unsupported(
+                    f"Discrete site {name!r} has more states in bootstrap data sets of this size. "
+                    "Give its bounds as constants, and not from the number of rows."
+                )
 
 
 def in_one_state(model: BoundModel, inputs: Inputs, _: Choice) -> Callable | None:
@@ -151,7 +177,26 @@ def in_one_state(model: BoundModel, inputs: Inputs, _: Choice) -> Callable | Non
         for name, site in ((name, sites.latent[name]) for name in names)
     }
     dependents = frozenset(name for name in sites.reported if sites.parents[name] & states.keys())
-    return _InOneState(model.function, states, dependents)
+    function = _InOneState(model.function, states, dependents)
+    return replace(function, usual=_last_possible(function, model))
+
+
+def _last_possible(function: _InOneState, model: BoundModel) -> int:
+    def totals(point: DeviceArrays, arrays: DeviceArrays) -> jax.Array:
+        values = latent_values(model.trace_at(point, arrays))
+
+        def total(state: DeviceArrays) -> jax.Array:
+            trace = run_apart(function, model.constant | arrays | {_STATE: state}, values)
+            sites = (site for site in trace.values() if site["type"] == "sample")
+            return jnp.array([log_prob(site).sum() for site in sites]).sum()
+
+        return jax.vmap(total)(function.states)
+
+    point = next(random_points(model, np.random.default_rng(0), 0.3))
+    point = {k: v for k, v in point.items() if not model.sites.latent[k].is_discrete}
+    with runtime.precision():
+        program = runtime.compiled_by_content(totals, point, model.traced, quick=True)
+        return -1 - int(np.argmax(np.isfinite(program(point, model.traced))[::-1]))
 
 
 def over_states(model: BoundModel, _: Inputs, choice: Choice) -> Callable | None:

@@ -15,7 +15,7 @@ from bagjax.models.numpyro.inputs import Inputs
 from bagjax.models.numpyro.pointwise.recorded_sums import vary_with_rows
 from bagjax.models.numpyro.pointwise.terms import Merged, emit_terms, log_prob, run_hiding
 from bagjax.models.numpyro.rows import Choice, candidates
-from bagjax.models.numpyro.sites import Axes, axes_of_length
+from bagjax.models.numpyro.sites import Axes, axes_of_length, is_prior
 
 _REMEMBERED = 4
 
@@ -68,7 +68,7 @@ def on_all_rows(model: BoundModel, inputs: Inputs, choice: Choice) -> Callable |
     names = [name for name in sites if shares and name in shares.sites]
     if not shares or all((shares.sites[name].amounts == 1).all() for name in names):
         return None
-    for name in vary_with_rows(model, inputs, sites.keys() - names):
+    for name in vary_with_rows(model, inputs, {k for k in sites.keys() - names if not is_prior(k)}):
         raise Unsupported(
             f"Site {name!r} holds a total or a count of some rows, which could not be split into "
             "a term for each. Write it with one, as in factor(name, terms[censored]), or a "

@@ -29,7 +29,7 @@ from bagjax.models.numpyro.pointwise.terms import (
     run_hiding,
 )
 from bagjax.models.numpyro.rows import Choice, candidates
-from bagjax.models.numpyro.sites import Axes, EditSamples, axes_of_length
+from bagjax.models.numpyro.sites import Axes, EditSamples, axes_of_length, is_prior
 
 
 def without_events(model: BoundModel, _: Inputs, choice: Choice) -> Callable | None:
@@ -112,6 +112,7 @@ def row_by_row(model: BoundModel, inputs: Inputs, choice: Choice) -> Callable | 
 def lone_sites(model: BoundModel, choice: Choice) -> list[str]:
     """The sites with one log-probability, unless they are the prior's."""
     sites = candidates(model.sites.observed, choice)
+    sites = {name: site for name, site in sites.items() if site.shape or not is_prior(name)}
     lone = {name: site for name, site in sites.items() if max(site.shape, default=1) == 1}
     may_read = not model.traced or len(lone) == len(sites)
     return [name for name, site in lone.items() if (site.reads or may_read) and not site.restates]
