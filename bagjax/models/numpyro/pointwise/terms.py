@@ -6,13 +6,13 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 import numpyro.distributions as dist
 from numpyro import handlers
 from numpyro.infer import init_to_feasible
 
 from bagjax._compat import runtime
 from bagjax.core.problem import Arrays
+from bagjax.inference.density import DeviceArrays
 from bagjax.models.numpyro.binding import BoundModel
 from bagjax.models.numpyro.sites import emit, merged_name
 
@@ -39,9 +39,18 @@ def rewrite_in[Kind](function: Callable[..., object], kind: type[Kind]) -> Kind 
 def supports(model: BoundModel, names: Collection[str]) -> Arrays:
     """The values that these discrete sites can take, on the whole data."""
     feasible = handlers.substitute(handlers.seed(model.run, 0), substitute_fn=init_to_feasible)
-    with runtime.TRACING, runtime.precision():
-        trace = handlers.trace(feasible).get_trace(jax.device_put(model.traced))
-        return {k: np.ravel(trace[k]["fn"].enumerate_support(expand=False)) for k in names}
+
+    def listed(arrays: DeviceArrays) -> DeviceArrays:
+        trace = handlers.trace(feasible).get_trace(arrays)
+        return {k: jnp.ravel(trace[k]["fn"].enumerate_support(expand=False)) for k in names}
+
+    with runtime.precision():
+        try:
+            program = runtime.compiled_by_content(listed, model.traced, quick=True)
+        except (NotImplementedError, jax.errors.JAXTypeError):  # Bounds that the data give.
+            with runtime.TRACING:
+                return dict(jax.device_get(listed(jax.device_put(model.traced))))
+        return dict(jax.device_get(program(model.traced)))
 
 
 def run_hiding(function: Callable, data: dict[str, Any], names: Collection[str]) -> dict[str, Site]:
