@@ -490,6 +490,11 @@ def numbers_its_groups_as_they_appear(x, y, group):
     plain(x + sample("z", dist.Normal().expand([len(names)]))[group], y)
 
 
+@case(GROUPED, slow=True, clusters="group")
+def also_centres(x, y, group):
+    numbers_its_groups_as_they_appear(x - np.mean(x), y, group)
+
+
 @case(GROUPED | {"kind": 1 * (np.arange(N) == 3) + (np.arange(N) > 2)}, slow=True, clusters="group")
 def counts_a_rare_kind(x, y, group, kind):
     z = sample("z", dist.Normal().expand([len(np.unique(group))]))

@@ -63,20 +63,21 @@ def test_each_copy_of_a_row_has_its_own_imputed_value(gaps, is_flat):
 
 
 @pytest.mark.long
-@pytest.mark.parametrize("by", ["rows", "clusters", "counted groups"])
+@pytest.mark.parametrize("by", ["rows", "clusters", "counted groups", "counted groups, in NumPy"])
 def test_predictions_use_the_statistics_of_each_replicate(by):
     def model(x, group, y=None):
-        x = (x - x.mean()) / jnp.std(x)
+        x = np.asarray(x) if "NumPy" in by else jnp.asarray(x)
+        x = (x - x.mean()) / x.std()
         beta = sample("beta", dist.Normal(0, 10).expand([2]))
         mean = deterministic("mean", beta[0] + beta[1] * x)
-        if by == "counted groups":
+        if "groups" in by:
             mean += sample("z", dist.Normal().expand([len(np.unique(group))]))[group]
         sample("y", dist.Normal(mean), obs=y)
 
     clusters = False if by == "rows" else GROUP
     fit = bag(model, {"x": X, "group": GROUP, "y": Y}, clusters=clusters, num_bootstraps=40)
     data_sets = [X.repeat(each if by == "rows" else each[GROUP]) for each in fit.counts]
-    groups = "new" if by == "counted groups" else None
+    groups = "new" if "groups" in by else None
     for new in (np.array([7.0]), np.array([0.0, 1, 9])):
         rows = {"x": new, "group": np.arange(len(new))}
         for part, xs in ((fit, data_sets), (fit.standard, [X])):
@@ -84,7 +85,7 @@ def test_predictions_use_the_statistics_of_each_replicate(by):
             beta = part.draws["beta"]
             found = part.predict(rows, sites="mean", groups=groups).draws["mean"]
             np.testing.assert_allclose(found, beta[..., :1] + beta[..., 1:] * x, atol=1e-9)
-    if by == "counted groups":
+    if "groups" in by:
         drawn, sizes = fit.predict(sites=["y", "mean"]).draws, np.bincount(GROUP)
         expected = (Y - drawn["mean"]) @ np.eye(15)[GROUP] / (sizes + 1)
         assert_standard_normal((fit.draws["z"] - expected) * (sizes + 1) ** 0.5, bias=0.01)

@@ -44,13 +44,21 @@ def with_lead(model: WeightedModel, data: dict[str, Any]) -> tuple[dict[str, Any
     columns = label_columns(model, model.inputs.given)
     if model.traced or model.sizes is None or not (has_levels and columns):
         return data, Lead()
-    firsts = [np.flatnonzero(~each.duplicated()) for each in columns.values()]
-    rows = np.unique(np.concatenate(firsts))
+    rows = first_of_each_level(model, model.rows.count)
     try:
         sites = model.select(model.axes, rows, model.sizes).sites
     except Exception:  # They lack some other kind of row, which it may say with any error.
         rows, sites = np.arange(model.rows.count), model.sites
     return after_fitted(model, rows, data), Lead(len(rows), sites)
+
+
+def first_of_each_level(model: WeightedModel, most_levels: int) -> np.ndarray:
+    """The rows at which some label appears for the first time."""
+    columns = label_columns(model, model.inputs.given).values()
+    firsts = [np.flatnonzero(~each.duplicated()) for each in columns]
+    return np.unique([row for each in firsts if len(each) <= most_levels for row in each]).astype(
+        int
+    )
 
 
 def after_fitted(model: WeightedModel, rows: np.ndarray, data: dict[str, Any]) -> dict[str, Any]:

@@ -29,7 +29,7 @@ from bagjax.models.numpyro.pointwise.shared_states import PICK
 from bagjax.models.numpyro.reparametrised import POSITION, NonCentred, Reparametrised
 from bagjax.models.numpyro.rescalings import Rescalings, Unfixable
 from bagjax.models.numpyro.restaged import Restaged
-from bagjax.models.numpyro.sites import parts_of
+from bagjax.models.numpyro.sites import is_prior, parts_of
 from bagjax.models.numpyro.starts import users_starts
 from bagjax.models.numpyro.statistics import Statistics
 from bagjax.models.numpyro.weighted_model import Method, WeightedModel
@@ -365,7 +365,7 @@ class NumPyroProblem(ModelProblem):
             return (*notes, *built.notes)
         if self.dimension and not self._samples:
             notes.append("Evidences and draws are from Laplace's normal approximation.")
-        if fixed := [name for name in sites.observed if name not in rows.sites]:
+        if fixed := [name for name in sites.observed if not (name in rows.sites or is_prior(name))]:
             notes.append(f"Site {listing(fixed)} is not resampled, and acts as part of the prior.")
         if self.model.method is Method.REPEAT and not self.model.is_separable:
             notes.append("Statistics that the model computes are those of each bootstrap data set.")

@@ -105,8 +105,9 @@ class Rescalings:
         """Their values along a first axis, for data sets with these counts of each row."""
         found: dict[str, list[np.ndarray]] = {name: [] for name in self.names}
         for counts in data_sets:
-            tape = self._on(rows := np.arange(len(counts)).repeat(counts)).tape
-            self._check(tape, rows)
+            recording = self._on(rows := np.arange(len(counts)).repeat(counts))
+            self._check(recording, rows)
+            tape = recording.tape
             if _MAP in found:
                 centre, scale = self._fitted.mean(0), _unit(self._fitted.std(0))
                 before, after = (
@@ -131,13 +132,13 @@ class Rescalings:
             for slot in whole.constants
             if elastic[whole.axes(slot)].any()
         }
-        # One half lacks an extreme. The last set has all the levels, if any of them can be spared.
+        # One half lacks an extreme, and the last set has all the levels if row 0 can be spared.
         rng, varying = np.random.default_rng(0), set[int]()
         halves = [np.resize(each, count) for each in np.array_split(rng.permutation(count), 2)]
-        for taken in [*halves, *(np.maximum(np.arange(count), k) for k in (1, 2))]:
-            other = self._on(taken).tape
-            if other.outline == whole.outline and (other.lengths == whole.lengths).all():
-                varying |= {k for k in whole.constants if not self._is_same(other, k, taken, rows)}
+        for taken in [*halves, np.maximum(np.arange(count), 1)]:
+            if (other := self._on(taken).tape).outline == whole.outline:
+                alike = whole.constants if (other.lengths == whole.lengths).all() else rows
+                varying |= {slot for slot in alike if not self._is_same(other, slot, taken, rows)}
         numbers = sorted(filter(self._is_number, varying))
         rescaled = [slot for slot in numbers if slot in rows]
         sized = {
@@ -156,12 +157,16 @@ class Rescalings:
     def _fitted(self) -> np.ndarray:
         return self._columns(self._whole.tape, self._slots.rescaled)
 
-    def _check(self, tape: Tape, rows: np.ndarray) -> None:
-        """That all else is as on the whole data, where the tape begins with these rows."""
-        slots = self._slots
-        if tape.outline != self._whole.tape.outline or not all(
-            self._is_same(tape, slot, rows, slots.rows) for slot in slots.fixed
-        ):
+    def _check(self, recording: Recording, rows: np.ndarray) -> None:
+        """That all else is as on the whole data. Rows that lack some groups renumber the rest."""
+        slots, whole, tape = self._slots, self._whole, recording.tape
+        if recording.outline != whole.outline:
+            raise Unfixable
+        lacks_groups = any(
+            tape.kinds[k].shape != whole.tape.kinds[k].shape for k in whole.latents.values()
+        )
+        fixed = set(slots.fixed) - (self._labels if lacks_groups else set())
+        if not all(self._is_same(tape, slot, rows, slots.rows) for slot in fixed):
             raise Unfixable
 
     def _is_same(self, tape: Tape, slot: int, rows: Any, axes: dict[int, int]) -> bool:
@@ -172,9 +177,15 @@ class Rescalings:
         return expected.shape == found.shape and np.allclose(expected, found, 1e-12, 0, True)
 
     def _is_number(self, slot: int) -> bool:
-        """Whole numbers may be labels, which no map should touch."""
-        has_labels = any(site.indexed_by is not None for site in self.model.sites.latent.values())
-        return self._whole.tape.kinds[slot].dtype.kind in ("f" if has_labels else "fi")
+        return self._whole.tape.kinds[slot].dtype.kind in "fi" and slot not in self._labels
+
+    @cached_property
+    def _labels(self) -> set[int]:
+        """The whole numbers that pick out entries, which no map should touch."""
+        tape = self._whole.tape
+        indices = {step.inputs[1] for step in tape.steps if step.name == "gather"}
+        whole = (slot for slot in tape.constants if tape.kinds[slot].dtype.kind in "iu")
+        return {slot for slot in whole if indices & tape.made_from([slot])}
 
     def _columns(self, tape: Tape, slots: list[int]) -> np.ndarray:
         parts = (np.moveaxis(tape.constants[slot], self._slots.rows[slot], 0) for slot in slots)

@@ -28,6 +28,7 @@ from bagjax.models.numpyro.attribution import Shares
 from bagjax.models.numpyro.binding import BoundModel, Evaluation, close, finite_points, take_rows
 from bagjax.models.numpyro.extremes import with_late_extremes
 from bagjax.models.numpyro.inputs import Inputs
+from bagjax.models.numpyro.lead import first_of_each_level
 from bagjax.models.numpyro.pointwise.terms import rewrite_in
 from bagjax.models.numpyro.pointwise.totals import InEqualShares
 from bagjax.models.numpyro.probes import Probe
@@ -196,7 +197,9 @@ class _Trial:
             return None
         per_row = {name: each.axis for name, each in own.items() if (each.amounts == 1).all()}
         refuse_ties(model, per_row)
-        if not self._agrees(on(order := self.rng.permutation(count)), order, sites=sites):
+        shuffled, firsts = self.rng.permutation(count), first_of_each_level(model, count // 2)
+        orders = shuffled, np.append(firsts, shuffled[~np.isin(shuffled, firsts)])
+        if not any(self._agrees(on(order), order, sites=sites) for order in orders):
             if not own:
                 return None
             raise Unsupported(
