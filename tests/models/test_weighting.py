@@ -20,7 +20,7 @@ from bagjax.models.numpyro.rows import Choice
 from bagjax.models.numpyro.structure import ModelStructure
 from bagjax.models.numpyro.weighted_model import Method
 from bagjax.models.problem import Options
-from tests.support import assert_exact, bag
+from tests.support import assert_exact, assert_standard_normal, bag
 
 N = 12
 RNG = np.random.default_rng(0)
@@ -391,8 +391,9 @@ def test_pandas_statistics_keep_their_meaning():
         means.append(covariance @ X.T @ y)
         variances.append(covariance.diagonal())
     assert_exact(fit.draws["beta"], np.array(means), np.array(variances))
-    with pytest.raises(ValueError, match="Compute them before the model"):
-        fit.predict()
+    sds = np.array([TABLE.repeat(counts, 0).std(0, ddof=1) for counts in fit.counts])
+    expected = (fit.draws["beta"] / sds[:, None]) @ (10 * TABLE[:2].T)
+    assert_standard_normal(fit.predict({"X": pd.DataFrame(10 * TABLE[:2])}).draws["y"] - expected)
 
 
 def test_a_fixed_plate_cannot_take_another_bootstrap_size():

@@ -69,36 +69,21 @@ class Rescalings:
         for slot, axis in slots.rows.items():
             values[slot] = np.delete(joined.constants[slot], np.s_[:count], axis)
 
-        def fill(some: list[int], columns: Any) -> None:
-            ends = np.cumsum([values[slot].size // len(columns) for slot in some])
-            for slot, part in zip(some, jnp.split(columns, ends[:-1], 1), strict=True):
-                axis, kind = slots.rows.get(slot), values[slot].dtype
-                part = (part if kind.kind == "f" else jnp.round(part)).astype(kind)
-                shape = np.moveaxis(values[slot], axis, 0).shape if axis else values[slot].shape
-                values[slot] = (
-                    jnp.moveaxis(part.reshape(shape), 0, axis) if axis else part.reshape(shape)
-                )
-
-        def on_the_fitted_scale(some: list[int]) -> np.ndarray:
-            columns, fitted = (self._columns(tape, some) for tape in (joined, self._whole.tape))
-            return columns[count:] + _design(columns[count:]) @ _shift(columns, fitted)
-
         # New rows can move an extreme that is tied in the fitted ones, and so in every replicate.
-        fitted_rows, steady = np.arange(count), slots.rows.keys() & slots.fixed
-        if moved := [
-            k for k in sorted(steady) if not self._is_same(joined, k, fitted_rows, slots.rows)
-        ]:
+        steady = sorted(slots.rows.keys() & slots.fixed)
+        if moved := [k for k in steady if not self._is_same(joined, k, range(count), slots.rows)]:
             if not all(map(self._is_number, moved)):
                 raise Unfixable
-            fill(moved, on_the_fitted_scale(moved))
+            self._fill(values, moved, self._new_columns(joined, moved))
         if slots.rescaled:
-            new, centre = on_the_fitted_scale(slots.rescaled), self._fitted.mean(0)
+            new, centre = self._new_columns(joined, slots.rescaled), self._fitted.mean(0)
             scale = _unit(self._fitted.std(0))
             shift = _site(_MAP, (len(scale) + 1, len(scale))) * scale
-            fill(slots.rescaled, new + jnp.matmul(_design((new - centre) / scale), shift))
+            self._fill(values, slots.rescaled, new + _design((new - centre) / scale) @ shift)
         if slots.statistics:
             found = self._statistics(self._whole.tape)
-            fill(slots.statistics, (found + _unit(found) * _site(_OTHERS, found.shape))[None])
+            found = found + _unit(found) * _site(_OTHERS, found.shape)
+            self._fill(values, slots.statistics, found[None])
         own.play(Player(own.tape, values))
 
     def sites(self, data_sets: Iterable[np.ndarray]) -> Arrays:
@@ -156,6 +141,22 @@ class Rescalings:
     @cached_property
     def _fitted(self) -> np.ndarray:
         return self._columns(self._whole.tape, self._slots.rescaled)
+
+    def _new_columns(self, joined: Tape, slots: list[int]) -> np.ndarray:
+        """Those of the rows after the fitted ones, under the whole data's statistics."""
+        columns, fitted = (self._columns(tape, slots) for tape in (joined, self._whole.tape))
+        new = columns[len(fitted) :]
+        return new + _design(new) @ _shift(columns, fitted)
+
+    def _fill(self, values: dict[int, Any], slots: list[int], columns: Any) -> None:
+        """The reverse of `_columns`."""
+        ends = np.cumsum([values[slot].size // len(columns) for slot in slots])
+        for slot, part in zip(slots, jnp.split(columns, ends[:-1], 1), strict=True):
+            old, axis = values[slot], self._slots.rows.get(slot)
+            new = (part if old.dtype.kind == "f" else jnp.round(part)).astype(old.dtype)
+            if axis:
+                new = jnp.moveaxis(new.reshape(np.moveaxis(old, axis, 0).shape), 0, axis)
+            values[slot] = new.reshape(old.shape)
 
     def _check(self, recording: Recording, rows: np.ndarray) -> None:
         """That all else is as on the whole data. Rows that lack some groups renumber the rest."""

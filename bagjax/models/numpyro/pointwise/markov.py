@@ -13,6 +13,7 @@ from collections.abc import Callable, Collection
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import reduce
+from itertools import islice
 from typing import Any
 
 import jax
@@ -44,6 +45,7 @@ from bagjax.models.numpyro.rows import Choice
 _IMPOSSIBLE = -1e30
 #: Each shows a longer memory at a single step with a chance of a half or more.
 _TEST_SEQUENCES = 30
+_TEST_POINTS = 20
 
 
 @dataclass(frozen=True, eq=False)
@@ -209,14 +211,18 @@ def _tested(function: _Filtered, given: BoundModel) -> _Filtered:
                 {k: jnp.allclose(v, each[k][pick], 1e-9, 1e-11, True) for k, v in exact.items()}
                 for each in both
             ]
-            return *agree, jnp.array([log_prob(found[name]).sum() for name in outside])
+            rest = jnp.array([log_prob(found[name]).sum() for name in outside])
+            return *agree, rest, jnp.isnan(jnp.array(list(exact.values()))).any()
 
         return jax.lax.map(agreement, sequences)
 
-    arguments = next(random_points(bound, rng, 1.0)), given.traced
+    points = list(islice(random_points(bound, rng, 1.0), _TEST_POINTS))
     with runtime.precision():
-        program = runtime.compiled_by_content(compared, *arguments, quick=True)
-        constant, pairs, rest = jax.device_get(program(*arguments))
+        program = runtime.compiled_by_content(compared, points[0], given.traced, quick=True)
+        for point in points:  # NaNs would agree whatever they depended on.
+            constant, pairs, rest, has_nan = jax.device_get(program(point, given.traced))
+            if not has_nan.any():
+                break
     if not all(each.all() for each in pairs.values()):
         raise ValueError("a step depends on other states")
     if not all(close(rest[0], each) for each in rest):
