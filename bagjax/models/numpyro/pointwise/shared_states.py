@@ -185,7 +185,7 @@ def _last_possible(function: _InOneState, model: BoundModel) -> int:
     def totals(point: DeviceArrays, arrays: DeviceArrays) -> jax.Array:
         values = latent_values(model.trace_at(point, arrays))
 
-        def total(state: DeviceArrays) -> jax.Array:
+        def total(state: dict) -> jax.Array:
             trace = run_apart(function, model.constant | arrays | {_STATE: state}, values)
             sites = (site for site in trace.values() if site["type"] == "sample")
             return jnp.array([log_prob(site).sum() for site in sites]).sum()
